@@ -1,0 +1,79 @@
+"""Train Flax models in compiled chunks, and watch every step of every replica.
+
+The public names are those in `__all__`, and those of `nbtrain.events` and `nbtrain.datasets`.
+They load on first use, so that reading a run never imports jax.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from nbtrain import datasets, events
+    from nbtrain._callbacks import EarlyStopping, Every, HostCall
+    from nbtrain._loading import load
+    from nbtrain._runs import Run, Runs, runs
+    from nbtrain._track import track
+    from nbtrain.engine.arrays import Arrays
+    from nbtrain.engine.dry_run import DryRun
+    from nbtrain.engine.metrics import Tensor, Weighted
+    from nbtrain.tracking.images import Image
+    from nbtrain.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Arrays",
+    "DryRun",
+    "EarlyStopping",
+    "Every",
+    "HostCall",
+    "Image",
+    "Run",
+    "Runs",
+    "Tensor",
+    "Trainer",
+    "Weighted",
+    "datasets",
+    "events",
+    "load",
+    "runs",
+    "track",
+]
+
+_HOMES = {
+    "Arrays": "engine.arrays",
+    "DryRun": "engine.dry_run",
+    "EarlyStopping": "_callbacks",
+    "Every": "_callbacks",
+    "HostCall": "_callbacks",
+    "Image": "tracking.images",
+    "Run": "_runs",
+    "Runs": "_runs",
+    "Tensor": "engine.metrics",
+    "Trainer": "trainer",
+    "Weighted": "engine.metrics",
+    "load": "_loading",
+    "runs": "_runs",
+    "track": "_track",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _HOMES:
+        value = globals()[name] = getattr(_import_module(f"nbtrain.{_HOMES[name]}"), name)
+        return value
+    if name in __all__:
+        return _import_module(f"nbtrain.{name}")
+    raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": "nbtrain.jupyter"}]
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "jupyter/labextension", "dest": "nbtrain"}]

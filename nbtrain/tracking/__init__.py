@@ -1,0 +1,1 @@
+"""The run folder: its writer, its reader, its TensorBoard files and its pandas queries."""

@@ -1,0 +1,127 @@
+"""Finding the runs in a folder, and giving a new run a folder of its own."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nbtrain._checks import warn
+from nbtrain.tracking import manifest as manifests
+from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.manifest import Manifest
+
+# Keras writes one run as two folders, which become prefixes of its keys.
+SPLITS = ("train", "validation", "test", "eval", "val")
+_SKIPPED = ("node_modules", "__pycache__", "site-packages")
+_RESERVED = re.compile(r"checkpoints|con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
+
+
+def check_name(name: object) -> str:
+    if name is None:
+        return "run"
+    if not isinstance(name, str) or not name.strip() or len(name) > 1000:
+        raise ValueError(f"name must be a string of 1 to 1,000 characters, not {name!r:.80}.")
+    return name
+
+
+def create(root: Folder, manifest: Manifest) -> tuple[Folder, Manifest]:
+    """Make the folder of a new run. A name that is taken gets a suffix."""
+    slug = re.sub(r"[^\w.=,+@ -]", "_", manifest.name).encode()[:120].decode(errors="ignore")
+    slug = re.sub(r"^[. ]|[. ]$", "_", slug)
+    if _RESERVED.fullmatch(slug):  # Jupyter cannot open the first, nor Windows the others
+        slug += "_"
+    try:
+        root.prepare()
+        taken = root.listing()
+        for number in itertools.count(1):
+            suffix = f"-{number}" if number > 1 else ""
+            if slug + suffix in taken:
+                continue
+            folder, named = (
+                root.child(slug + suffix),
+                replace(manifest, name=manifest.name + suffix),
+            )
+            try:
+                folder.create(manifests.FILE, named.dumps())
+            except FileExistsError:
+                continue
+            break
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Cannot start a run in {root.location}: {error.strerror or error}. "
+            "Pass dir= or set $NBTRAIN_DIR to a folder that you can write to.",
+        ) from None
+    return folder, named
+
+
+def read(folder: Folder) -> Manifest | None:
+    """The manifest of a run that nbtrain wrote, else None. A damaged one gets a stand-in."""
+    data = folder.read(manifests.FILE)
+    manifest = None if data is None else manifests.loads(data, folder.location)
+    if manifest is None and any(name.endswith(".rec") for name in folder.listing("data")):
+        warn(f"{folder.location}/run.json is damaged or missing: the config and status are lost.")
+        return Manifest(name=folder.name, base_name=folder.name, status="crashed")
+    return manifest
+
+
+def event_files(folder: Folder) -> dict[str, int]:
+    """The TensorBoard files of another tool's run, with their sizes, oldest first."""
+    entries = folder.listing()
+    for split in SPLITS:
+        if entries.get(split, 0) is None:
+            inner = folder.listing(split)
+            if manifests.FILE not in inner:
+                entries |= {f"{split}/{name}": size for name, size in inner.items()}
+    return {k: size for k, size in sorted(entries.items()) if "tfevents" in k and size is not None}
+
+
+def find(root: Folder, depth: int = 4, prefix: str = "") -> Iterator[tuple[Folder, Manifest]]:
+    """Every run under `root`. Other tools' runs are named by their relative paths."""
+    for name, size in sorted(root.listing().items()):
+        if size is not None or name.startswith(".") or name in _SKIPPED:
+            continue
+        folder = root.child(name)
+        try:
+            manifest = read(folder) or foreign(folder, prefix + name)
+            if manifest is not None:
+                yield folder, manifest
+            elif depth > 1:
+                yield from find(folder, depth - 1, f"{prefix}{name}/")
+        except (OSError, manifests.NewerFormatError) as error:
+            warn(f"Skipped {folder.location}. {error}")
+
+
+def foreign(folder: Folder, name: str) -> Manifest | None:
+    files = event_files(folder)
+    if not files:
+        return None
+    stamps = [float(m[1]) for file in files if (m := re.search(r"tfevents\.(\d{1,12})", file))]
+    created = min(stamps, default=0.0)
+    return Manifest(name, base_name=name, source="tensorboard", created=created, status="finished")
+
+
+def newest(root: Folder, name: str, source: str) -> Folder | None:
+    """The newest run started under `name`, else the one that got that name through a suffix."""
+    matches = []
+    for child, size in root.listing().items():
+        folder = root.child(child)
+        try:
+            manifest = read(folder) if size is None else None
+        except manifests.NewerFormatError:
+            if re.fullmatch(re.escape(name) + r"(-\d+)?", child):
+                raise
+            continue
+        if manifest is not None and name in (manifest.base_name, manifest.name):
+            matches.append((manifest.base_name == name, manifest.created, child, manifest))
+    if not matches:
+        return None
+    *_, child, manifest = max(matches)
+    if manifest.id and manifest.source != source:
+        maker = "nbtrain.track" if manifest.source == "track" else "nbtrain.Trainer"
+        raise ValueError(
+            f"The run {manifest.name!r} was made by {maker}. Resume it there, or pick another name."
+        )
+    return root.child(child)

@@ -1,0 +1,110 @@
+"""A run's config, as plain values that JSON keeps and that compare across processes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import os
+import re
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from nbtrain._checks import MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES
+
+
+def plain_config(config: Any) -> dict[str, Any]:
+    if config is None:
+        return {}
+    if _as_mapping(config) is None:
+        raise TypeError(
+            "config must be a dict, a dataclass or an argparse namespace, "
+            f"not {type(config).__name__}. For example: config={{'lr': 1e-3}}."
+        )
+    return dict(_Converter().convert(config, ()))
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, with keys such as `optimizer.lr`."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        nested = isinstance(value, dict) and value
+        found = flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+        for name, leaf in found.items():
+            while name in flat:  # both {"a.b": 1} and {"a": {"b": 2}}
+                name += "'"
+            flat[name] = leaf
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    before, after = flatten(old), flatten(new)
+
+    def show(values: dict[str, Any], key: str) -> str:
+        return repr(values[key]) if key in values else "absent"
+
+    return [
+        f"{key}: was {show(before, key)}, is {show(after, key)}"
+        for key in {**before, **after}
+        # repr makes NaN equal to itself; == makes 1 equal to 1.0.
+        if show(before, key) != show(after, key) and before.get(key, ...) != after.get(key, ...)
+    ]
+
+
+def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    for method in ("_asdict", "to_dict", "model_dump"):  # namedtuple, ml_collections, pydantic
+        if callable(getattr(type(value), method, None)):
+            return dict(getattr(value, method)())
+    return None
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._count = 0
+
+    def convert(self, value: Any, path: tuple[str, ...]) -> Any:
+        self._admit(1, path)
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, enum.Enum):
+            return value.name
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        if (mapping := _as_mapping(value)) is not None:
+            return {str(k): self.convert(v, (*path, str(k))) for k, v in mapping.items()}
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=repr)
+        if isinstance(value, list | tuple):
+            return [self.convert(item, (*path, str(i))) for i, item in enumerate(value)]
+        if isinstance(value, type | types.FunctionType):
+            return value.__name__
+        if hasattr(value, "tolist") and hasattr(value, "shape"):
+            self._admit(value.shape[0] if value.shape else 0, path)
+            if len(value.shape) > 1:
+                return self.convert(list(value), path)
+            if type(listed := value.tolist()) is not type(value):
+                return self.convert(listed, path)
+        # An address would differ in the next process, and make a resume fail.
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+
+    def _admit(self, count: int, path: tuple[str, ...]) -> None:
+        self._count += count
+        if len(path) > MAX_CONFIG_DEPTH:
+            raise ValueError(
+                f"config is nested more than {MAX_CONFIG_DEPTH} deep under {path[0]!r}, or "
+                "contains itself. Pass the settings alone."
+            )
+        if self._count > MAX_CONFIG_VALUES:
+            raise ValueError(
+                f"config has more than {MAX_CONFIG_VALUES:,} values (at {'.'.join(path)!r}). "
+                "Pass the settings alone, and record data with run.log."
+            )

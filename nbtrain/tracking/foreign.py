@@ -1,0 +1,125 @@
+"""Reading the TensorBoard folders of PyTorch, Lightning, Keras and TensorFlow 1."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbtrain._checks import MAX_TENSOR_BYTES
+from nbtrain.tracking import catalog, frames, protos, records
+from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.reader import Reader
+from nbtrain.tracking.records import Record
+
+_KINDS = {
+    "scalars": records.SCALAR,
+    "histograms": records.HISTOGRAM,
+    "images": records.IMAGE,
+    "text": records.TEXT,
+    "": records.TENSOR,
+}
+_OLD_KINDS = {"simple_value": records.SCALAR, "histo": records.HISTOGRAM, "image": records.IMAGE}
+
+
+class ForeignReader(Reader):
+    """An entry is a `Record` of scalars, or the place of a larger value, which is read on demand.
+
+    A file that goes back to an earlier step erases nothing: Lightning's test pass does that.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self.config: dict[str, Any] = {}
+        self._plugins: dict[str, str] = {}  # only a tag's first value has to name its plugin
+        self._first_time: float | None = None
+        self._last_step = -1
+
+    def _scan(self) -> None:
+        for name, size in catalog.event_files(self.folder).items():
+            scanner = self._scanners.setdefault(name, frames.Scanner())
+            if size <= scanner.offset:
+                continue
+            numbers: dict[tuple[str, str], list[tuple[int, float]]] = {}
+            with open(self.folder.fetch(name, size), "rb") as file:
+                for offset, length, _ in scanner.scan(file, size):
+                    try:
+                        event = protos.Event.FromString(frames.payload(file, offset, length))
+                        self._take(event, (name, offset, length), numbers)
+                    except Exception:  # protobuf and numpy each have their own for bad bytes
+                        scanner.damaged = True
+            for (kind, key), points in numbers.items():
+                steps, values = zip(*points, strict=True)
+                self._add(kind, key, Record(kind, key, np.array(steps), np.array(values, float)))
+            if scanner.damaged:
+                self._report_damage(name)
+
+    def _take(self, event: Any, place: tuple[str, int, int], numbers: dict[Any, Any]) -> None:
+        prefix = place[0][: place[0].rfind("/") + 1]
+        for position, value in enumerate(event.summary.value):
+            key = prefix + (value.tag or value.node_name)
+            plugin = self._plugins.setdefault(key, value.metadata.plugin_data.plugin_name)
+            field = value.WhichOneof("value")
+            kind = _KINDS.get(plugin) if field == "tensor" else _OLD_KINDS.get(field)
+            if plugin == "hparams":
+                self.config |= _hparams(value.metadata.plugin_data.content)
+            elif kind == records.SCALAR:
+                old = field == "simple_value"
+                number = value.simple_value if old else records.read_tensor(value.tensor).item()
+                numbers.setdefault((kind, key), []).append((event.step, float(number)))
+                if self._first_time is None:
+                    self._first_time = event.wall_time
+                if event.step > self._last_step:
+                    self._last_step = event.step
+                    tick = event.step, event.wall_time - self._first_time
+                    numbers.setdefault((records.NOTE, records.CLOCK), []).append(tick)
+            elif kind is not None:
+                self._add(kind, key, (*place, position, kind, key))
+
+    def _load(self, entries: Iterable[Any]) -> Iterator[tuple[Any, Record]]:
+        for entry in entries:
+            if isinstance(entry, Record):
+                yield entry, entry
+                continue
+            name, offset, length, position, kind, key = entry
+            try:
+                with open(self.folder.local / name, "rb") as file:
+                    event = protos.Event.FromString(frames.payload(file, offset, length))
+                array = _array(kind, event.summary.value[position])
+            except Exception:  # as above, and Pillow's
+                self._report_damage(name)
+                continue
+            if array is not None:
+                yield entry, Record(kind, key, np.array([event.step]), array[None])
+
+
+def _hparams(content: bytes) -> dict[str, Any]:
+    hparams = protos.HParamsPluginData.FromString(content).session_start_info.hparams
+    simple = ("number_value", "string_value", "bool_value")
+    fields = {name: hparams[name].WhichOneof("kind") for name in sorted(hparams)}
+    return {
+        k: getattr(hparams[k], field) if field in simple else None for k, field in fields.items()
+    }
+
+
+def _array(kind: str, value: Any) -> np.ndarray | None:
+    if kind == records.IMAGE:
+        import PIL.Image
+
+        # As a tensor, an image is its width, its height, and then the encoded files.
+        files = value.tensor.string_val[2:] or [value.image.encoded_image_string]
+        images = [PIL.Image.open(io.BytesIO(file)) for file in files if file]
+        if not images or sum(4 * one.width * one.height for one in images) > MAX_TENSOR_BYTES:
+            return None
+        arrays = [np.asarray(one if one.mode == "RGBA" else one.convert("RGB")) for one in images]
+        return arrays[0] if len(arrays) == 1 else np.stack(arrays)
+    if value.HasField("histo"):
+        old = value.histo
+        edges = np.clip([old.min, *old.bucket_limit], old.min, old.max)
+        return np.stack([edges[:-1], edges[1:], list(old.bucket)], axis=1)
+    array = records.read_tensor(value.tensor)
+    if kind == records.TEXT:
+        return np.array("\n".join(map(str, array.flat)), object)
+    return None if array.dtype.kind == "O" else array

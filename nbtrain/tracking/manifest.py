@@ -1,0 +1,149 @@
+"""run.json: what a run is, where it stands, and who writes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+FILE = "run.json"
+STOP_FILE = "stop"  # beside it, asks the writer to end its fit
+FORMAT = 1
+# Longer than a few missed uploads to a remote folder, with room for clocks that disagree.
+_HEARTBEAT_LIMIT = 120.0
+
+
+class NewerFormatError(ValueError):
+    def __init__(self, what: str, found: object, known: int) -> None:
+        super().__init__(
+            f"{what} has format version {found}, from a newer release of nbtrain; this one reads "
+            f"up to version {known}. Upgrade nbtrain to open it."
+        )
+
+
+@dataclass
+class Progress:
+    """The figures of the dashboard's header. Times add up over the run's fits."""
+
+    phase: str = ""
+    epoch: int = 0
+    total_steps: int | None = None
+    total_epochs: int | None = None
+    examples: int = 0
+    steps_per_second: float | None = None
+    examples_per_second: float | None = None
+    flops_per_second: float | None = None
+    seconds: float = 0.0
+    device_seconds: float = 0.0
+    data_seconds: float = 0.0
+    checkpoint: int | None = None
+    devices: list[str] = field(default_factory=list)
+    memory: list[list[int]] = field(default_factory=list)  # per replica: peak and limit, in bytes
+
+
+@dataclass
+class Manifest:
+    name: str
+    base_name: str = ""
+    id: str = ""
+    source: str = "trainer"
+    created: float = 0.0
+    status: str = "created"
+    heartbeat: float = 0.0
+    step: int = 0
+    config: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    writer: dict[str, Any] = field(default_factory=dict)
+    progress: Progress = field(default_factory=Progress)
+
+    def current_status(self) -> str:
+        """The status, with `running` turned to `crashed` if the writer is gone."""
+        if self.status != "running":
+            return self.status
+        if self.writer.get("machine") == _machine():
+            age = _process_start(self.writer.get("pid"))
+            alive = age is not None and abs(age - self.writer.get("started", 0)) < 2
+        else:
+            alive = time.time() - self.heartbeat < _HEARTBEAT_LIMIT
+        return "running" if alive else "crashed"
+
+    def dumps(self) -> bytes:
+        fields = {**vars(self), "progress": vars(self.progress)}
+        fields |= {name: _escape(fields[name]) for name in ("config", "summary")}
+        return json.dumps({"format": FORMAT, **fields}).encode()
+
+
+def loads(data: bytes, where: str) -> Manifest | None:
+    """The manifest in `data`, or None if it is damaged."""
+    try:
+        fields = json.loads(data)
+        version = fields["format"]
+        if version <= FORMAT:
+            fields |= {name: _unescape(fields[name]) for name in ("config", "summary")}
+            return _build(Manifest, fields | {"progress": _build(Progress, fields["progress"])})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+    raise NewerFormatError(f"The run {where}", version, FORMAT)
+
+
+def this_writer() -> dict[str, Any]:
+    pid = os.getpid()
+    token = os.urandom(8).hex()
+    return {"token": token, "machine": _machine(), "pid": pid, "started": _process_start(pid)}
+
+
+def _build(cls: Any, fields: dict[str, Any]) -> Any:
+    known = {f.name: f for f in dataclasses.fields(cls) if f.name in fields}
+    number = (int, float)
+    types = {"str": str, "int": int, "float": number, "dict": dict, "list": list}
+    for name, spec in known.items():
+        expected: Any = types.get(str(spec.type).split("[")[0].split(" ")[0], object)
+        if not (isinstance(fields[name], expected) or (fields[name] is spec.default is None)):
+            raise TypeError(name)
+    return cls(**{name: fields[name] for name in known})
+
+
+@functools.cache
+def _machine() -> str:
+    """Names the space in which process ids mean something. Containers can share a host name."""
+    try:
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _process_start(pid: Any) -> float | None:
+    """Seconds from boot to the start of a live process, which tells a reused id apart."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid or -1)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return float(process.create_time() - psutil.boot_time())
+    except (psutil.Error, ValueError, TypeError):
+        return None
+
+
+def _escape(value: Any) -> Any:
+    """JSON has no NaN or infinity: write {"$float": "nan"}, and double the $ of users' keys."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    if isinstance(value, dict):
+        return {"$" + k if k[:1] == "$" else k: _escape(v) for k, v in list(value.items())}
+    return [_escape(item) for item in value] if isinstance(value, list) else value
+
+
+def _unescape(value: Any) -> Any:
+    if isinstance(value, dict):
+        if "$float" in value:
+            return float(value["$float"])
+        return {k.removeprefix("$"): _unescape(v) for k, v in value.items()}
+    return [_unescape(item) for item in value] if isinstance(value, list) else value

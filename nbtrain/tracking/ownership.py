@@ -1,0 +1,110 @@
+"""A run has one writer. This is how a writer gets a run: a new one, or one that it takes over."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nbtrain.tracking import catalog, provenance
+from nbtrain.tracking import manifest as manifests
+from nbtrain.tracking.config import differences
+from nbtrain.tracking.folder import Folder, RemoteFolder
+from nbtrain.tracking.manifest import Manifest
+
+
+def new_run(
+    root: Folder, name: str, source: str, config: dict[str, Any], devices: list[str]
+) -> tuple[Folder, Manifest]:
+    manifest = Manifest(
+        name=name,
+        base_name=name,
+        id=os.urandom(8).hex(),
+        source=source,
+        created=time.time(),
+        config=config,
+        provenance=provenance.collect(devices),
+        writer=manifests.this_writer(),
+    )
+    return catalog.create(root, manifest)
+
+
+def check_free(folder: Folder) -> Manifest:
+    """The run's manifest, if nobody writes it."""
+    manifest = catalog.read(folder)
+    if manifest is None:
+        raise FileNotFoundError(f"The run in {folder.location} is gone. Start a new one.")
+    if manifest.current_status() == "running":
+        writer = manifest.writer
+        raise RuntimeError(
+            f"The run {manifest.name!r} is being written by process {writer.get('pid')} on "
+            f"{str(writer.get('machine')).split()[0]}. Stop that first, or pick another name. If "
+            "that machine is gone, the run is free two minutes after its last sign of life."
+        )
+    return manifest
+
+
+def check_config(manifest: Manifest | None, config: dict[str, Any]) -> None:
+    if manifest is not None and manifest.id and (changes := differences(manifest.config, config)):
+        raise ValueError(
+            f"Cannot resume {manifest.name!r}, because the config differs:\n"
+            + "".join(f"  {change}\n" for change in changes)
+            + 'Pick another name for a new run, or pass resume="force" to go on with this config.'
+        )
+
+
+def take_over(folder: Folder, source: str, config: dict[str, Any] | None) -> Manifest:
+    """Become the run's writer. Its previous writer finds out through `check_owner`."""
+    with exclusively(folder):
+        manifest = check_free(folder)
+        manifest.status, manifest.source = manifest.current_status(), source
+        manifest.id = manifest.id or os.urandom(8).hex()
+        manifest.config = manifest.config if config is None else config
+        manifest.writer = manifests.this_writer()
+        folder.write(manifests.FILE, manifest.dumps())
+        if isinstance(folder, RemoteFolder):
+            folder.publish(manifests.FILE)
+    return manifest
+
+
+def check_owner(folder: Folder, mine: Manifest) -> None:
+    if isinstance(folder, RemoteFolder):
+        try:
+            data = folder.read_published(manifests.FILE)
+        except Exception:  # a network fault never stops training
+            return
+    else:
+        data = folder.read(manifests.FILE)
+        if data is None and not folder.local.exists():
+            raise FileNotFoundError(
+                f"The folder of this run, {folder.location}, was moved or deleted. "
+                "Make a new Trainer to go on."
+            )
+    found = manifests.loads(data or b"", folder.location)
+    if found is not None and found.writer.get("token") != mine.writer["token"]:
+        raise RuntimeError(
+            f"The run {mine.name!r} was taken over by a newer writer. Use that one, or make "
+            "another with resume=True."
+        )
+
+
+@contextlib.contextmanager
+def exclusively(folder: Folder) -> Iterator[None]:
+    """Keeps two processes on one machine from passing a check of the owner at the same time."""
+    if sys.platform == "win32" or isinstance(folder, RemoteFolder) or not folder.local.exists():
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder.local, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # closing would not unlock it in a forked child
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)

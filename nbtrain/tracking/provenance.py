@@ -1,0 +1,45 @@
+"""Where a run came from. Environment variables and arguments can hold secrets, and stay out."""
+
+from __future__ import annotations
+
+import platform
+import subprocess
+import sys
+from typing import Any
+
+_PACKAGES = ("nbtrain", "jax", "jaxlib", "flax", "optax", "orbax.checkpoint", "torch", "keras",
+             "tensorflow", "numpy")  # fmt: skip
+
+
+def collect(devices: list[str]) -> dict[str, Any]:
+    """Versions are those of the packages that this process has imported."""
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
+    return {
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "packages": {name: str(version) for name, version in versions.items() if version},
+        "devices": devices or _devices_in_use(),
+        "git": _git(),
+    }
+
+
+def _devices_in_use() -> list[str]:
+    """Never starts a backend: asking would take the accelerator from the user's own setup."""
+    torch, bridge = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
+    if torch is not None and torch.cuda.is_initialized():
+        return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    if getattr(bridge, "backends_are_initialized", bool)():
+        return [device.device_kind for device in sys.modules["jax"].devices()]
+    return ["cpu"]
+
+
+def _git() -> dict[str, Any] | None:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        result = subprocess.run(command, capture_output=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = result.stdout.decode(errors="replace").splitlines()
+    commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), "")
+    dirty = any(not line.startswith("#") for line in lines)
+    return {"commit": commit, "dirty": dirty} if commit.isalnum() else None

@@ -1,0 +1,100 @@
+"""The append-only files of a run: data/*.rec and the TensorBoard files beside them."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+
+from nbtrain.tracking import frames, records
+from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.inbox import PROTO
+from nbtrain.tracking.manifest import Manifest
+from nbtrain.tracking.reader import data_files
+from nbtrain.tracking.records import Record
+from nbtrain.tracking.tensorboard import Encoder
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+
+
+class Segments:
+    """Appends to one numbered pair of files at a time, and never to a file of an earlier writer.
+
+    What a failed write leaves over stays queued, down to the byte, so that a disk that fills up
+    and is cleared again leaves no torn record and no gap.
+    """
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._encoder = Encoder()
+        self._queue: deque[tuple[str, memoryview]] = deque()
+        self._pair: tuple[str, str] | None = None
+        files = data_files(folder)
+        self._number = max((file.number for file in files), default=0)
+        # A rewind stays open, and can be changed, until something is written after it.
+        self._open_rewind = files[-1] if files and files[-1].after is not None else None
+        self._attempt_from: int | None = max(manifest.step, 0) if files else -1
+        self.backlog = 0
+        self.written = 0
+
+    @property
+    def rewound_to(self) -> int | None:
+        return None if self._open_rewind is None else self._open_rewind.after
+
+    def rewind(self, step: int) -> None:
+        """Record that the steps after `step` are abandoned."""
+        self.close()
+        self._number += 1
+        (self._folder.local / "data").mkdir(exist_ok=True)
+        self._folder.write(f"data/{self._number:06d}-after-{step}.rec", b"")
+        if self._open_rewind is not None:
+            self._folder.remove(self._open_rewind.name)
+        self._open_rewind, self._attempt_from = data_files(self._folder)[-1], step
+
+    def add(self, batch: list[Record]) -> bool:
+        """Queue records. False if they were dropped, because too much is queued already."""
+        if self.backlog > MAX_BACKLOG_BYTES:
+            return not batch
+        if batch:
+            data, board = self._pair or self._open()
+            kept = (frames.frame(records.encode(one)) for one in batch if one.kind != PROTO)
+            self._enqueue(data, b"".join(kept))
+            self._enqueue(board, b"".join(map(self._encoder.encode, batch)))
+        return True
+
+    def write(self) -> None:
+        while self._queue:
+            name, data = self._queue[0]
+            if name.startswith("data/") and not self._exists(name):
+                (self._folder.local / "data").mkdir(exist_ok=True)
+            with open(self._folder.local / name, "ab", buffering=0) as file:
+                count = file.write(data)
+            self.backlog -= count
+            self.written += count
+            self._queue.popleft()
+            if count < len(data):
+                self._queue.appendleft((name, data[count:]))
+
+    def close(self) -> set[str]:
+        """End the current files. Returns those that still wait for bytes."""
+        self._pair = None
+        return {name for name, _ in self._queue}
+
+    def _open(self) -> tuple[str, str]:
+        self._number += 1
+        manifest = self._manifest
+        board = f"events.out.tfevents.{int(manifest.created)}.nbtrain.{self._number:06d}"
+        self._pair, self._open_rewind = (f"data/{self._number:06d}.rec", board), None
+        self._enqueue(board, self._encoder.file_header())
+        if self._attempt_from is not None:
+            start = self._encoder.attempt(self._attempt_from, manifest.name, manifest.config)
+            self._enqueue(board, start)
+            self._attempt_from = None
+        return self._pair
+
+    def _enqueue(self, name: str, data: bytes) -> None:
+        self._queue.append((name, memoryview(data)))
+        self.backlog += len(data)
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(self._folder.local / name)

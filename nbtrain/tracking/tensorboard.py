@@ -1,0 +1,172 @@
+"""What TensorBoard shows of a run. data/*.rec stays the truth; this is a thinned view of it."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+import numpy as np
+
+from nbtrain.tracking import config, frames, images, protos, records
+from nbtrain.tracking.inbox import PROTO
+from nbtrain.tracking.records import Record
+
+_BUCKETS_PER_DOUBLING = 1024
+_MAX_REPLICA_CHARTS = 16
+_PICTURES_PER_RECORD = 4
+_MAX_HEAT_MAP = 2**20
+
+
+class Encoder:
+    """Turns records into the frames of a TensorBoard file."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str, str], int] = {}
+
+    def file_header(self) -> bytes:
+        return _frame(protos.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def attempt(self, step: int, name: str, settings: dict[str, Any]) -> bytes:
+        """Drops what was written after `step`, and gives the hparams."""
+        start = protos.Event(wall_time=time.time(), step=step + 1)
+        start.session_log.status = protos.SessionLog.START
+        data = protos.HParamsPluginData()
+        data.session_start_info.group_name = _valid(name)
+        for key, setting in config.flatten(settings).items():
+            value = data.session_start_info.hparams[_valid(key)]
+            if isinstance(setting, bool):
+                value.bool_value = setting
+            elif isinstance(setting, int | float) and abs(setting) <= 2**53:
+                value.number_value = setting
+            else:
+                text = setting if isinstance(setting, str) else json.dumps(setting)
+                value.string_value = _valid(text)
+        event = protos.Event(wall_time=time.time())
+        _add(event, "_hparams_/session_start_info", "hparams", np.zeros(0, np.float32))
+        event.summary.value[0].metadata.plugin_data.content = data.SerializeToString()
+        return _frame(start) + _frame(event)
+
+    def encode(self, record: Record) -> bytes:
+        if record.kind == records.NOTE:
+            return b""
+        if record.kind in (records.SCALAR, records.REPLICAS):
+            return self._charts(record.in_order())
+        count = len(record.steps)
+        pictured = np.linspace(count - 1, 0, _PICTURES_PER_RECORD).astype(int)
+        return b"".join(_frame(_event(record, i, i in pictured)) for i in range(count))
+
+    def _charts(self, record: Record) -> bytes:
+        seen = self._counts.get((record.kind, record.key), 0)
+        self._counts[record.kind, record.key] = seen + len(record.steps)
+        values = record.values
+        if values.dtype != np.float32:
+            with np.errstate(over="ignore"):
+                values = records.as_floats(values).astype(np.float32)
+        prefix = f"replicas/{record.key}/"
+        if record.kind == records.SCALAR:
+            tags, lines = [record.key], values[None]
+        elif values.shape[1] == 1:
+            return b""
+        elif values.shape[1] <= _MAX_REPLICA_CHARTS:
+            tags, lines = [f"{prefix}{r}" for r in range(values.shape[1])], values.T
+        else:
+            tags = [prefix + "min", prefix + "max"]
+            lines = np.stack([np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)])
+        kept = _extremes(lines, seen)
+        return b"".join(
+            _scalars(tag, record.steps[keep], line[keep])
+            for tag, line, keep in zip(tags, lines, kept, strict=True)
+        )
+
+
+def _extremes(lines: np.ndarray, seen: int) -> np.ndarray:
+    """Which points to keep: all of a key's first 2,048, then the extremes of ever wider buckets."""
+    count = lines.shape[1]
+    keep = np.zeros(lines.shape, bool)
+    keep[:, -1] = True
+    rows = np.arange(len(lines))[:, None]
+    start = 0
+    while start < count:
+        doublings = ((seen + start) // _BUCKETS_PER_DOUBLING).bit_length()
+        stop = min(count, (_BUCKETS_PER_DOUBLING << doublings) - seen)
+        width = 1 << doublings
+        if width <= 2:
+            keep[:, start:stop] = True
+        else:
+            width = min(width, stop - start)
+            # The last bucket overlaps the one before it, so that all have one width.
+            firsts = np.minimum(np.arange(start, stop, width), stop - width)
+            buckets = lines[:, firsts[:, None] + np.arange(width)]
+            missing = np.isnan(buckets)
+            keep[rows, firsts + np.where(missing, np.inf, buckets).argmin(2)] = True
+            keep[rows, firsts + np.where(missing, -np.inf, buckets).argmax(2)] = True
+            if missing.any():
+                keep[rows, firsts + missing.argmax(2)] = True
+        start = stop
+    return keep
+
+
+def _scalars(tag: str, steps: np.ndarray, values: np.ndarray) -> bytes:
+    """One event per point, stamped out of a template: ten times as fast as a proto for each."""
+    template = protos.Event(wall_time=time.time())
+    template.summary.value.add(tag=tag, simple_value=1.0)
+    # Fields may come in any order, and a varint may be padded, so every event has one length.
+    # The value is the template's last four bytes.
+    payload = b"\x10" + bytes(10) + template.SerializeToString()
+    size = len(payload)
+    rows = np.empty((len(steps), size + 16), np.uint8)
+    rows[:, :-4] = np.frombuffer(frames.header(size) + payload, np.uint8)
+    digits = steps.view(np.uint64)[:, None] >> np.arange(0, 70, 7, dtype=np.uint64)
+    rows[:, 13:23] = digits.astype(np.uint8) | 0x80
+    rows[:, 22] &= 0x01
+    rows[:, -8:-4] = np.ascontiguousarray(values).view(np.uint8).reshape(-1, 4)
+    payloads = np.ascontiguousarray(rows[:, 12:-4]).view(f"V{size}").ravel().tolist()
+    checks = frames.mask(np.fromiter(map(frames.crc32c, payloads), np.uint32, len(steps)))
+    rows[:, -4:] = checks.view(np.uint8).reshape(-1, 4)
+    return rows.tobytes()
+
+
+def _event(record: Record, index: int, pictured: bool) -> Any:
+    event = protos.Event(wall_time=time.time(), step=int(record.steps[index]))
+    key, array = record.key, record.values[index, ...]
+    if record.kind == PROTO:
+        event.summary.ParseFromString(array.item())
+    elif record.kind == records.TEXT:
+        _add(event, key, "text", np.array(_valid(array.item()), object))
+    elif record.kind == records.HISTOGRAM:
+        _add(event, key, "histograms", array)
+    elif record.kind == records.IMAGE:
+        _add_image(event, key, array)
+    else:
+        # TensorBoard draws no other tensor, so a histogram and a heat map go beside it.
+        _add(event, key, "", array)
+        if pictured and array.size:
+            numbers = records.as_floats(array)
+            _add(event, f"{key}/histogram", "histograms", images.histogram(numbers))
+            if array.ndim == 2 and array.size <= _MAX_HEAT_MAP:
+                finite = np.where(np.isfinite(numbers), numbers, 0)
+                _add_image(event, f"{key}/image", finite / (np.abs(finite).max() or 1))
+    return event
+
+
+def _add(event: Any, tag: str, plugin: str, array: np.ndarray) -> None:
+    value = event.summary.value.add(tag=tag)
+    records.fill_tensor(value.tensor, array)
+    if plugin:
+        value.metadata.plugin_data.plugin_name = plugin
+
+
+def _add_image(event: Any, tag: str, array: np.ndarray) -> None:
+    picture = images.pixels(array)
+    image = event.summary.value.add(tag=tag).image
+    image.height, image.width, image.colorspace = picture.shape
+    image.encoded_image_string = images.png(picture)
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _frame(event: Any) -> bytes:
+    return frames.frame(event.SerializeToString())

@@ -1,0 +1,267 @@
+"""Writes one run, from a thread of its own."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbtrain._checks import warn
+from nbtrain.tracking import manifest as manifests
+from nbtrain.tracking import ownership, records
+from nbtrain.tracking.folder import Folder, RemoteFolder
+from nbtrain.tracking.inbox import Inbox
+from nbtrain.tracking.manifest import STOP_FILE, Manifest
+from nbtrain.tracking.mirror import Mirror
+from nbtrain.tracking.reader import RecordReader, data_files
+from nbtrain.tracking.records import Record
+from nbtrain.tracking.segments import Segments
+
+_TICK = 0.1
+_FLUSH_PERIOD = 0.4
+_HEARTBEAT_PERIOD = 2.0
+_MAX_ITEMS = 2_000_000
+_MAX_BYTES = 256 * 2**20
+_DISK_FORECAST_AFTER = 10.0
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+class Writer:
+    """The one writer of a run. The user's thread only appends to the inbox."""
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.inbox = Inbox(set(manifest.summary))
+        self.on_stop: Callable[[], None] | None = None
+        self.listener: deque[Record] | None = None  # a live view's copy of each record
+        self._segments = Segments(folder, manifest)
+        self._collected: list[Record] = []
+        self._last_steps: dict[str, int] = {}
+        self._said: set[str] = set()
+        self._unsaved = False
+        self.rewinds = 0
+        self._collecting, self._writing, self._starting = (threading.RLock() for _ in range(3))
+        self._thread: threading.Thread | None = None
+        self._pid = os.getpid()
+        remote = isinstance(folder, RemoteFolder)
+        self._mirror = Mirror(folder, self._seal, self._say) if remote else None  # type: ignore[arg-type]
+        _writers.add(self)
+
+    @property
+    def held(self) -> bool:
+        return self.manifest.status == "running"
+
+    @property
+    def rewound_to(self) -> int | None:
+        return self._segments.rewound_to
+
+    def hold(self) -> None:
+        """Mark the run as running, which keeps other writers out until `release`."""
+        with self._writing, ownership.exclusively(self.folder):
+            ownership.check_owner(self.folder, self.manifest)
+            (self.folder.local / STOP_FILE).unlink(missing_ok=True)
+            self.manifest.status = "running"
+            self._write([])
+        self._wake()
+
+    def release(self, status: str) -> None:
+        with self._writing:
+            self.flush()
+            self.manifest.status, self.manifest.progress.phase = status, ""
+            self._write([])
+        self.settle()
+
+    def log(self, values: Mapping[str, Any], step: int) -> None:
+        refusal = None
+        for key, value in values.items():
+            try:
+                self.inbox.log(key, value, step)
+            except ValueError as error:  # past a limit: the other values are still recorded
+                refusal = refusal or error
+        self.keep_up()
+        if refusal is not None:
+            raise refusal
+
+    def keep_up(self) -> None:
+        """Call after adding to the inbox. It holds back a loop that outruns the disk."""
+        if self._thread is None:
+            self._wake()
+        if len(self.inbox.items) > _MAX_ITEMS or self.inbox.array_bytes > _MAX_BYTES:
+            self.flush()
+        while self.inbox.problems:
+            warn(self.inbox.problems.popleft())
+
+    def collect(self, *, wait: bool = True) -> None:
+        """Turn the inbox into records, which the manifest and the listener then reflect."""
+        if not self._collecting.acquire(blocking=wait):
+            return
+        try:
+            batch = self.inbox.collect(wait=wait)
+            for record in batch:
+                self._summarize(record)
+            self._collected += batch
+            if (listener := self.listener) is not None:
+                listener.extend(batch)
+        finally:
+            self._collecting.release()
+
+    def flush(self) -> None:
+        """Write what was logged so far to the local disk."""
+        with self._writing:
+            with self._collecting:
+                self.collect()
+                batch, self._collected = self._collected, []
+            if batch or self._segments.backlog:
+                self._write(batch)
+
+    def touch(self) -> None:
+        """Something else in the folder has changed, and is due for upload."""
+        if self._mirror is not None:
+            self._mirror.nudge()
+
+    def settle(self) -> None:
+        """Flush, wait for the uploads, and raise the warnings that have come up."""
+        self.flush()
+        if self._mirror is not None:
+            self._mirror.settle()
+        self.keep_up()
+
+    def rewind(self, step: int) -> None:
+        """Abandon the steps after `step`. Until more is written, another rewind undoes this."""
+        with self._writing:
+            self.flush()
+            ownership.check_owner(self.folder, self.manifest)
+            self._segments.rewind(step)
+            self.rewinds += 1
+            self.recount()
+            self.manifest.step = max(step, 0)
+            self._write([])
+        self.settle()
+
+    def recount(self) -> None:
+        """Take the step and the summary from the records, which a crash can leave ahead."""
+        reader = RecordReader(self.folder)
+        reader.refresh()
+        self.manifest.step, self.manifest.summary, self._last_steps = reader.summary()
+
+    def _summarize(self, record: Record) -> None:
+        last = len(record.steps) - 1 - int(record.steps[::-1].argmax())
+        step = int(record.steps[last])
+        self.manifest.step = max(self.manifest.step, step)
+        if record.kind == records.SCALAR and step >= self._last_steps.get(record.key, step):
+            self._last_steps[record.key] = step
+            self.manifest.summary[record.key] = record.values[last : last + 1].tolist()[0]
+
+    def _write(self, batch: list[Record]) -> None:
+        where = self.folder.local
+        if not self._segments.add(batch):
+            self._say(f"Values are being dropped, because {where} still cannot be written.")
+        try:
+            self._segments.write()
+            self.manifest.heartbeat = time.time()
+            self.folder.write(manifests.FILE, self.manifest.dumps())
+            self._unsaved = False
+        except OSError as error:
+            self._unsaved = True
+            self._say(
+                f"Cannot write to {where}: {error.strerror}. Training goes on. New values wait in "
+                "memory, and are written as soon as that works again.",
+                topic="write",
+            )
+        self.touch()
+
+    def _say(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
+            self.inbox.problems.append(message)
+
+    def _seal(self) -> list[str]:
+        assert isinstance(self.folder, RemoteFolder)
+        with self._writing:
+            unfinished = self._segments.close()
+            local = self.folder.local
+            names = [f"data/{path.name}" for path in sorted(local.glob("data/[0-9]*.rec"))]
+            names += sorted(path.name for path in local.glob("events.out.*"))
+            return [n for n in names if n not in unfinished and n not in self.folder.published]
+
+    def _wake(self) -> None:
+        with self._starting:
+            if self._thread is None and self._has_work():
+                self._thread = threading.Thread(target=self._work, name="nbtrain", daemon=True)
+                self._thread.start()
+
+    def _has_work(self) -> bool:
+        waiting = self.held or self.inbox.items or self._collected or self._unsaved
+        return bool(waiting) and self.folder.local.exists()
+
+    def _work(self) -> None:
+        started, written = time.monotonic(), self._segments.written
+        flushed = 0.0
+        while True:
+            time.sleep(_TICK)
+            if (stop := self.on_stop) is not None and os.path.exists(self.folder.local / STOP_FILE):
+                stop()
+            if (now := time.monotonic()) - flushed < _FLUSH_PERIOD:
+                continue
+            flushed = now
+            try:
+                with self._writing:
+                    self.flush()
+                    quiet = time.time() - self.manifest.heartbeat > _HEARTBEAT_PERIOD
+                    if self._unsaved or (self.held and quiet):
+                        self._write([])
+                if now - started > _DISK_FORECAST_AFTER:
+                    self._forecast((self._segments.written - written) / (now - started))
+                    started, written = now, self._segments.written
+            except Exception as error:  # the thread must live on, or all later values are lost
+                self._say(f"Some values could not be recorded: {error!r}")
+            with self._starting:
+                self._thread = None  # first, so that a value logged just now starts another
+                if not self._has_work():
+                    return
+                self._thread = threading.current_thread()
+
+    def _forecast(self, bytes_per_second: float) -> None:
+        progress = self.manifest.progress
+        horizon = 6 * 3600.0
+        if progress.total_steps and progress.steps_per_second:
+            horizon = (progress.total_steps - self.manifest.step) / progress.steps_per_second
+        free = shutil.disk_usage(self.folder.local).free
+        if bytes_per_second * horizon > free and not self._unsaved:
+            less = "log less often" if self.manifest.source == "track" else "set replicas_every=100"
+            self._say(
+                f"This run writes {bytes_per_second * 3600 / 1e9:.2g} GB an hour, which fills its "
+                f"disk in {free / bytes_per_second / 60:.0f} minutes. Make room, or {less}.",
+                topic="forecast",
+            )
+
+
+def take_over(folder: Folder, source: str, config: dict[str, Any] | None) -> Writer:
+    for earlier in writers_of(folder.location):
+        earlier.settle()
+    return Writer(folder, ownership.take_over(folder, source, config))
+
+
+def open_rewind(folder: Folder) -> int | None:
+    """The step that the run went back to, if nothing has been written since."""
+    return next((file.after for file in data_files(folder)[-1:]), None)
+
+
+def writers_of(location: str) -> list[Writer]:
+    """This process's writers of a run, so that a reader here sees values at once."""
+    return [w for w in list(_writers) if w.folder.location == location and w._pid == os.getpid()]
+
+
+@atexit.register
+def _flush_all() -> None:
+    for writer in list(_writers):
+        if writer._pid == os.getpid() and writer._has_work():
+            writer.settle()

@@ -1,0 +1,1 @@
+"""All the JAX: steps, chunks, feeds, the mesh and checkpoints. It yields events."""

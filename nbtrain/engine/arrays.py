@@ -1,0 +1,195 @@
+"""A data set held in memory, and its feed from the device."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from nbtrain._checks import whole
+from nbtrain.engine.batches import Block, Form, check_range, take_rows, to_arrays
+from nbtrain.engine.layout import Layout, put
+
+# Small batches are gathered once for the whole pass: inside the loop a gather's fixed cost would
+# weigh on a short step. Larger ones are gathered step by step, which needs no second copy.
+_DEALT_BATCH_BYTES = 64 * 2**10
+_DEALT_BYTES = 64 * 2**20
+
+
+class Arrays:
+    """Batches of a pytree of arrays, or of a DataFrame, whose first axis runs over the examples.
+
+    The data lives on the device when it fits, and is read when first used: to change it, make a
+    new `Arrays`. With `shuffle`, each pass has an order of its own, fixed by `seed`. The last batch
+    is short, unless `drop_remainder` leaves it out. Iterating gives the first pass, in numpy.
+
+    >>> data = Arrays({"x": np.arange(10)}, batch_size=4)
+    >>> [batch["x"].tolist() for batch in data]
+    [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_remainder: bool = False,
+    ) -> None:
+        self._batch_size = whole("batch_size", batch_size)
+        self._seed = whole("seed", seed, 0)
+        self._shuffle, self._drop_remainder = bool(shuffle), bool(drop_remainder)
+        if isinstance(data, list) and data and isinstance(data[0], dict):
+            raise TypeError(
+                "Arrays got a list of examples. It takes whole columns, such as "
+                '{"x": x, "y": y}, or pandas.DataFrame(examples).'
+            )
+        self._leaves, self._whole = to_arrays(data, "data")
+        names = [name.replace("batch", "data", 1) for name in self._whole.describe()]
+        for name, leaf, dtype in zip(names, self._leaves, self._whole.dtypes, strict=True):
+            if not leaf.ndim:
+                raise ValueError(f"{name} is a scalar. Give it one row per example, or drop it.")
+            if not isinstance(leaf.base, np.memmap):  # reading all of a mapped file takes long
+                check_range(name, leaf, dtype)
+        self._rows = self._whole.rows
+        self._pools: dict[Any, list[jax.Array]] = {}
+        if not len(self):
+            raise ValueError(
+                f"drop_remainder leaves no batch: there are {self._rows} rows, and batch_size is "
+                f"{batch_size}. Use a smaller batch_size, or keep the remainder."
+            )
+
+    def __len__(self) -> int:
+        full, rest = divmod(self._rows, self._batch_size)
+        return full + bool(rest and not self._drop_remainder)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches(0, 0)
+
+    def __repr__(self) -> str:
+        return f"Arrays({', '.join(f'{key}={value}' for key, value in self._settings().items())})"
+
+    def _settings(self) -> dict[str, Any]:
+        """All that the order of the rows depends on."""
+        return {
+            "rows": self._rows,
+            "batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+            "drop_remainder": self._drop_remainder,
+        }
+
+    def _order(self, number: int) -> np.ndarray:
+        order = np.arange(self._rows, dtype=np.int64)
+        if self._shuffle:  # numpy keeps RandomState's algorithms the same in every release
+            np.random.RandomState(np.random.PCG64([self._seed, number])).shuffle(order)
+        return order
+
+    def _batches(self, number: int, first: int) -> Iterator[Any]:
+        order, size = self._order(number), self._batch_size
+        for start in range(first * size, len(self) * size, size):
+            rows = order[start : start + size]
+            yield self._whole.treedef.unflatten([leaf[rows] for leaf in self._leaves])
+
+    def _plain(self) -> Arrays:
+        """Every row, in order. It shares what is on the device."""
+        plain = copy.copy(self)
+        plain._shuffle = plain._drop_remainder = False
+        return plain
+
+
+class ResidentFeed:
+    """Feeds an `Arrays` that lies on the devices. Only row numbers travel, once for each pass."""
+
+    one_shot = holds_batches = False
+
+    def __init__(self, data: Arrays, layout: Layout) -> None:
+        self.data = data
+        self.length: int | None = len(data)
+        self.passes = self.index = 0
+        self._layout = layout
+        self._dealt: tuple[int, list[list[Any]]] | None = None
+        whole = data._whole
+        full, rest = divmod(data._rows, data._batch_size)
+        self._forms = [
+            whole._replace(shapes=tuple((rows, *s[1:]) for s in whole.shapes), capacity=count)
+            for count, rows in ((full, data._batch_size), (len(data) - full, rest))
+            if count
+        ]
+        small = self._forms[0].batch_bytes <= _DEALT_BATCH_BYTES * layout.num_replicas
+        if not (small and whole.batch_bytes <= _DEALT_BYTES):
+            self._forms = [form._replace(pool_rows=data._rows) for form in self._forms]
+
+    @staticmethod
+    def fits(data: Arrays, layout: Layout) -> bool:
+        return data._whole.batch_bytes <= layout.room_for_data() and data._rows < 2**31
+
+    def form(self) -> Form | None:
+        return None if self.at_end() else self._forms[self.index >= self._forms[0].capacity]
+
+    def peek(self, limit: int, give_up: Any = None) -> Block | None:
+        if self.at_end():
+            return None
+        which = int(self.index >= self._forms[0].capacity)
+        form, start = self._forms[which], self.index - which * self._forms[0].capacity
+        pool = [] if form.pool_rows is None else self._pool()
+        return Block(form, self._stacks()[which], pool, start, min(limit, form.capacity - start))
+
+    def advance(self, count: int) -> None:
+        self.index += count
+
+    def at_end(self) -> bool:
+        return self.index >= len(self.data)
+
+    def prefetch(self, count: int, give_up: Any) -> bool:
+        self._stacks()
+        return True
+
+    def seek(self, passes: int, index: int, anchor: Any = None) -> None:
+        self.passes, self.index = passes, index
+
+    def anchor(self) -> Any:
+        return None
+
+    def _pool(self) -> list[jax.Array]:
+        data, layout = self.data, self._layout
+        if layout.mesh not in data._pools:
+            pairs = zip(data._leaves, data._whole.dtypes, strict=True)
+            data._pools[layout.mesh] = [
+                put(np.asarray(leaf, dtype), layout.replicated) for leaf, dtype in pairs
+            ]
+        return data._pools[layout.mesh]
+
+    def _stacks(self) -> list[list[Any]]:
+        number = self.passes if self.data._shuffle else 0
+        if self._dealt is None or self._dealt[0] != number:
+            layout, self._dealt = self._layout, None
+            order = self.data._order(number).astype(np.int32)
+            tables, used = [], 0
+            for form in self._forms:
+                table = np.zeros((form.capacity, layout.padded(form.rows)), np.int32)
+                size = form.capacity * form.rows
+                table[:, : form.rows] = order[used : used + size].reshape(-1, form.rows)
+                tables.append(table)
+                used += size
+            rows = layout.by_rows(1)
+            if self._forms[0].pool_rows is not None:
+                stacks = [[put(table, rows)] for table in tables]
+            else:
+                given = [put(table, rows) for table in tables] if layout.several_hosts else tables
+                stacks = _dealer(layout.replicated, rows)(self._pool(), given)
+            self._dealt = number, stacks
+        return self._dealt[1]
+
+
+@functools.cache
+def _dealer(replicated: Any, rows: Any) -> Any:
+    def deal(pool: list[Any], tables: list[Any]) -> list[list[Any]]:
+        return [[take_rows(leaf, table) for leaf in pool] for table in tables]
+
+    return jax.jit(deal, in_shardings=(replicated, rows), out_shardings=rows)

@@ -1,0 +1,68 @@
+"""How a fit is told to end: a stop, an error, divergence, or a signal."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def breakable(function: Callable[..., T], *args: Any) -> T:
+    """Call something that a second Interrupt may abort: the user's code, or a compilation.
+
+    Everywhere else an exception could land between a donation and its result, and lose the state.
+    """
+    return function(*args)
+
+
+@dataclass
+class Control:
+    stop: bool = False
+    signal: int = 0
+    error: BaseException | None = None
+    diverged: bool = False
+    in_readers_hands: bool = False  # `Trainer.events` is suspended, and the user's own code runs
+
+    def fail(self, error: BaseException) -> None:
+        self.stop = True
+        if isinstance(error, KeyboardInterrupt):
+            self.signal = self.signal or signal.SIGINT
+        elif self.error is None and not self.signal:  # a signal also kills a loader's workers
+            self.error = error
+
+    def status(self, complete: bool) -> str:
+        if isinstance(self.error, Exception):
+            return "failed"
+        return "diverged" if self.diverged else "finished" if complete else "stopped"
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Turn Interrupt, Ctrl-C and SIGTERM into a stop at the chunk's end."""
+        main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+        previous = {
+            number: signal.signal(number, self._on_signal)
+            for number in numbers
+            if signal.getsignal(number) is not signal.SIG_IGN
+        }
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                with contextlib.suppress(ValueError):  # closed by the collector, in another thread
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        again, self.signal, self.stop = self.signal, max(self.signal, number), True
+        if self.in_readers_hands and (again or number == signal.SIGINT):
+            raise KeyboardInterrupt
+        while again and frame is not None:
+            if frame.f_code is breakable.__code__:
+                raise KeyboardInterrupt
+            frame = frame.f_back

@@ -1,0 +1,74 @@
+"""Passes over data that change nothing: evaluation and prediction."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtrain.engine.feeds import Feed
+from nbtrain.engine.plan import Counts
+from nbtrain.engine.readout import Tally, join_batches, read
+from nbtrain.engine.runner import Launch, Runner
+from nbtrain.engine.steps import Predict, Task
+from nbtrain.events import Evaluation
+
+Summarize = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+def launch_pass(
+    runner: Runner, task: Task, feed: Feed, step: int, batches: int | None = None
+) -> list[Launch]:
+    """Dispatch one pass, or its first `batches`. Every pass starts at the data's beginning."""
+    launches: list[Launch] = []
+    carry: dict[str, Any] = {}
+    limit = batches or sys.maxsize
+    try:
+        while feed.index < limit and (block := feed.peek(limit - feed.index)) is not None:
+            launches.append(runner.launch(task, block, step, feed.index, carry))
+            feed.advance(launches[-1].count)
+    finally:
+        feed.seek(0, 0)
+    return launches
+
+
+@np.errstate(all="ignore")
+def read_evaluation(
+    launches: list[Launch], name: str, at: Counts, summarize: Summarize | None, scheduled: bool
+) -> Evaluation:
+    readout, tally = read(launches), Tally()
+    tally.add_tensors(launches)
+    metrics, tensors = readout.means(), tally.reduced_tensors()
+    tensors |= {key: join_batches(f"Tensor {key!r}", each) for key, each in readout.each.items()}
+    if summarize is not None:
+        for key, value in _summarized(summarize(metrics | tensors)).items():
+            (tensors if value.ndim else metrics)[key] = value if value.ndim else float(value)
+    return Evaluation(
+        step=at.step,
+        epoch=at.epoch,
+        name=name,
+        num_examples=int(readout.rows.sum()),
+        metrics=metrics,
+        replicas=readout.replica_means(),
+        batches=readout.per_step() | readout.each,
+        tensors=tensors,
+        scheduled=scheduled,
+    )
+
+
+def read_predictions(launches: list[Launch], task: Predict) -> Any:
+    outputs = [join_batches(f"predict's {key}", each) for key, each in read(launches).each.items()]
+    return task.treedefs[0].unflatten(outputs)
+
+
+def _summarized(returned: Any) -> dict[str, Any]:
+    if isinstance(returned, Mapping):
+        arrays = {key: np.asarray(value) for key, value in returned.items()}
+        if all(isinstance(key, str) and x.dtype.kind in "biufV" for key, x in arrays.items()):
+            return arrays
+    raise TypeError(
+        f"summarize returned {returned!r:.200}. It must return a dict of numbers or arrays, such "
+        'as {"perplexity": math.exp(values["loss"])}.'
+    )

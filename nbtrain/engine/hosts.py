@@ -1,0 +1,58 @@
+"""Agreement between the processes of `jax.distributed`. With one process it costs nothing."""
+
+from __future__ import annotations
+
+import builtins
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def several() -> bool:
+    return jax.process_count() > 1
+
+
+def exchange(numbers: Sequence[int]) -> np.ndarray:
+    """Every process's numbers, `[processes, len(numbers)]`."""
+    return gather(np.array(numbers, np.int32))
+
+
+def gather(array: np.ndarray) -> np.ndarray:
+    return np.asarray(multihost_utils.process_allgather(array)) if several() else array[None]
+
+
+def from_first(function: Callable[[], Any]) -> Any:
+    """Call `function` on process 0. All get its result, which JSON must take, or its error."""
+    if not several():
+        return function()
+    message: list[Any] = []
+    failure = None
+    if is_first():
+        try:
+            message = [function(), None, None]
+        except Exception as error:
+            failure, message = error, [None, type(error).__name__, str(error)]
+    data = json.dumps(message).encode()
+    size = int(exchange([len(data)])[0, 0])
+    padded = np.frombuffer(data.ljust(size)[:size], np.uint8)
+    result, kind, text = json.loads(gather(padded)[0].tobytes())
+    if kind is not None:
+        raise failure or getattr(builtins, kind, RuntimeError)(text)
+    return result
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """An array's whole value, also when other processes hold some of it."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)

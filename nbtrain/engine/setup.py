@@ -1,0 +1,65 @@
+"""Checking the user's model and optimizer, and putting them on the mesh."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from nbtrain.engine.layout import Layout
+from nbtrain.engine.state import named_leaves
+
+
+def check_model(model: Any) -> None:
+    if isinstance(model, nnx.Module):
+        return
+    way = "Subclass nnx.Module, and pass an instance."
+    if hasattr(model, "init") and hasattr(model, "apply"):
+        way = "Wrap a Linen module: nnx.bridge.ToNNX(module, rngs=nnx.Rngs(0)).lazy_init(example)."
+    raise TypeError(f"model must be an nnx.Module, not {type(model).__name__}. {way}")
+
+
+def make_optimizer(model: nnx.Module, optimizer: Any, trainable: Any, layout: Layout) -> Any:
+    if isinstance(optimizer, nnx.Optimizer):
+        own = _names(model, optimizer.wrt)
+        if trainable is not nnx.Param and own != _names(model, _differentiable(trainable)):
+            raise ValueError(
+                "trainable selects other variables than the nnx.Optimizer's wrt. Leave trainable "
+                "out, or pass the Optax transformation itself."
+            )
+        return optimizer
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            "optimizer must be an Optax transformation, such as optax.adam(1e-3), or an "
+            f"nnx.Optimizer, not {optimizer!r:.80}."
+        )
+    wrt = _differentiable(trainable)
+    if not _names(model, wrt):
+        raise ValueError(
+            f"trainable={trainable!r} selects no float variable of the model. Check the filter; "
+            "a bridged Linen module has parameters only after lazy_init."
+        )
+    if _names(model, wrt) == _names(model, trainable):
+        wrt = trainable
+    tx = optax.with_extra_args_support(optimizer)
+    with jax.set_mesh(layout.mesh):  # annotated variables can be made only under a mesh
+        if layout.compile_only:
+            return nnx.eval_shape(lambda model: nnx.Optimizer(model, tx, wrt=wrt), model)
+        return nnx.Optimizer(model, tx, wrt=wrt)
+
+
+def _differentiable(trainable: Any) -> Any:
+    """A filter by path also matches batch statistics and counters, which no optimizer may touch."""
+    return nnx.All(trainable, nnx.Not(nnx.BatchStat), _is_float_variable)
+
+
+def _is_float_variable(path: Any, node: Any) -> bool:
+    dtypes = (getattr(leaf, "dtype", type(leaf)) for leaf in jax.tree.leaves(node))
+    return isinstance(node, nnx.Variable) and all(jnp.issubdtype(t, jnp.inexact) for t in dtypes)
+
+
+def _names(model: nnx.Module, filter: Any) -> list[str]:
+    return list(named_leaves(nnx.state(model, filter)))

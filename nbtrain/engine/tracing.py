@@ -1,0 +1,69 @@
+"""A step, traced once: its jaxpr tells what it changes, what it costs, and how to run it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`function(leaves, *args) -> ({index: new leaf}, result)`, to call again without Python."""
+
+    jaxpr: Any
+    changes: dict[int, jax.ShapeDtypeStruct]
+    result: Any
+
+    def __call__(self, leaves: Sequence[Any], *args: Any) -> tuple[dict[int, Any], Any]:
+        outputs = core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves((leaves, args)))
+        changes, result = jax.tree.structure((self.changes, self.result)).unflatten(outputs)
+        return changes, result
+
+    def has_convolution(self) -> bool:
+        return any(eqn.primitive.name == "conv_general_dilated" for eqn, _ in _walk(self.jaxpr))
+
+    def flops(self) -> int:
+        """Those of matrix products and convolutions, as model FLOPs are usually counted."""
+        return sum(repeats * _flops(eqn) for eqn, repeats in _walk(self.jaxpr))
+
+
+def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Traced:
+    def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+    # A new function each time, or JAX would answer from its cache.
+    make = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
+    jaxpr, (changes, result) = make(*jax.tree.map(abstract, (list(leaves), *args)))
+    return Traced(jaxpr, changes, result)
+
+
+def replaced(leaves: Sequence[Any], changes: dict[int, Any]) -> list[Any]:
+    return [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def _walk(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    for eqn in jaxpr.eqns:
+        yield eqn, repeats
+        times = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        for value in eqn.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _walk(inner, repeats * times)
+
+
+def _flops(eqn: Any) -> int:
+    if eqn.primitive.name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+    elif eqn.primitive.name == "conv_general_dilated":
+        kernel = eqn.invars[1].aval.shape
+        features = kernel[eqn.params["dimension_numbers"].rhs_spec[0]]
+        depth = math.prod(kernel) // max(1, features * math.prod(eqn.params["lhs_dilation"]))
+    else:
+        return 0
+    return int(2 * depth * math.prod(eqn.outvars[0].aval.shape))

@@ -1,0 +1,123 @@
+"""Tracking for a loop of the user's own."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from nbtrain._checks import one_of, step_number
+from nbtrain._runs import Run
+from nbtrain.tracking import catalog, ownership, records
+from nbtrain.tracking import folder as folders
+from nbtrain.tracking import writer as writers
+from nbtrain.tracking.config import plain_config
+from nbtrain.tracking.store import Store
+from nbtrain.views import display as displays
+from nbtrain.views import environment
+
+_TICK = 0.05
+_unfinished: set[_Tracker] = set()
+
+
+def track(
+    name: str | None = None,
+    *,
+    config: Any = None,
+    dir: str | os.PathLike[str] | None = None,
+    resume: bool | str = False,
+    display: str = "auto",
+) -> Run:
+    """Start a run for your own loop, in any framework. End it with `finish()`, or use `with`.
+
+    With `resume=True` it goes on with the newest run of this name. If the first step that you then
+    log is not past the run's last, the run goes back: that step and all later ones are dropped.
+
+    >>> with track("sketch", config={"lr": 0.1}, display="none") as run:
+    ...     for loss in (0.9, 0.5):
+    ...         run.log({"loss": loss})
+    >>> run.history()["loss"].to_dict()
+    {1: 0.9, 2: 0.5}
+    """
+    name, settings, root = catalog.check_name(name), plain_config(config), folders.root(dir)
+    one_of("resume", resume, (False, True, "force"))
+    mode = environment.display_mode(display)
+    folder = catalog.newest(root, name, "track") if resume else None
+    if folder is None:
+        environment.notice_if_ephemeral(root.location)
+        writer = writers.Writer(*ownership.new_run(root, name, "track", settings, []))
+    else:
+        own = [one for one in _unfinished if one.writer.folder.location == folder.location]
+        if resume is True and config is not None:
+            ownership.check_config(catalog.read(folder), settings)
+        for tracker in own:  # the cell was run again
+            tracker.finish("stopped")
+        writer = writers.take_over(folder, "track", None if config is None else settings)
+        writer.recount()
+    store = Store(writer.folder, writer.manifest, writer)
+    return Run._of(store, _Tracker(store, writer, mode, resumed=folder is not None))
+
+
+class _Tracker:
+    def __init__(self, store: Store, writer: writers.Writer, mode: str, resumed: bool) -> None:
+        self.writer = writer
+        self._pid = os.getpid()
+        self._step = writer.manifest.step + 1
+        self._keys_at_step: set[str] = set()
+        self._may_go_back = resumed
+        self._began = time.monotonic() - writer.manifest.progress.seconds
+        self._next_tick = 0.0
+        self._rate_from: tuple[float, int] | None = None
+        writer.hold()
+        self._display = displays.open_display(mode, store)
+        _unfinished.add(self)
+
+    def log(self, values: Mapping[str, Any], step: int | None) -> None:
+        if not self.writer.held:
+            name = self.writer.manifest.base_name
+            raise RuntimeError(f"This run has ended. Go on with track({name!r}, resume=True).")
+        if step is None:
+            step = self._step if self._keys_at_step.isdisjoint(values) else self._step + 1
+        else:
+            step = step_number(step)
+        if self._may_go_back:
+            self._may_go_back = False
+            if step <= self.writer.manifest.step:
+                self.writer.rewind(step - 1)
+        if step == self._step:
+            self._keys_at_step.update(values)
+        else:
+            self._step, self._keys_at_step = step, set(values)
+        self.writer.log(values, step)
+        if (now := time.monotonic()) > self._next_tick:
+            self._next_tick = now + _TICK
+            self._note_time(now)
+            self._display.tick()
+
+    def finish(self, status: str) -> None:
+        if self in _unfinished and self._pid == os.getpid():
+            _unfinished.discard(self)
+            if self._keys_at_step:
+                self._note_time(time.monotonic())
+            self.writer.release(status)
+            self._display.close()
+
+    def _note_time(self, now: float) -> None:
+        progress = self.writer.manifest.progress
+        progress.seconds = now - self._began
+        self.writer.inbox.items.append((records.NOTE, records.CLOCK, self._step, progress.seconds))
+        since, step = self._rate_from = self._rate_from or (now, self._step)
+        if now - since > 1:
+            progress.steps_per_second = max(0, self._step - step) / (now - since)
+            self._rate_from = now, self._step
+
+
+@atexit.register
+def _finish_all() -> None:
+    error = getattr(sys, "last_value", None) if environment.kernel() is None else None
+    status = "failed" if isinstance(error, Exception) else "stopped" if error else "finished"
+    for tracker in list(_unfinished):
+        tracker.finish(status)

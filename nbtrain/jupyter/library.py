@@ -1,0 +1,102 @@
+"""The runs under a Jupyter server's root. Nothing outside that root is read or written."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+from nbtrain.tracking import catalog
+from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.store import Store
+from nbtrain.views import wire
+from nbtrain.views.snapshot import LIVE_BYTES, Query, Subject
+
+_KEPT_SUBJECTS = 8
+_SEARCH_DEPTH = 6
+
+
+class _Confined(Folder):
+    """A folder that does not see what links lead to outside the root."""
+
+    def __init__(self, location: str, root: Path) -> None:
+        super().__init__(location)
+        self._root = root
+
+    def child(self, name: str) -> Folder:
+        return _Confined(f"{self.location}/{name}", self._root)
+
+    def listing(self, under: str = "") -> dict[str, int | None]:
+        if not self.is_inside(under):
+            return {}
+        base = f"{self.location}/{under}/"
+        found = super().listing(under).items()
+        return {k: v for k, v in found if not os.path.islink(base + k) or self.is_inside(base + k)}
+
+    def read(self, name: str) -> bytes | None:
+        return (
+            super().read(name) if (self.local / name).is_file() and self.is_inside(name) else None
+        )
+
+    def is_inside(self, name: str = "") -> bool:
+        return Path(os.path.realpath(self.local / name)).is_relative_to(self._root)
+
+
+class Library:
+    def __init__(self, root: str) -> None:
+        self._root = Path(os.path.realpath(root))
+        self._lock = threading.Lock()
+        self._subjects: OrderedDict[tuple[Any, ...], Subject] = OrderedDict()
+        self._stores: list[Store] = []
+        self._search_again = 0.0
+
+    def listing(self) -> list[dict[str, Any]]:
+        """The runs, newest first. The search for new ones takes a twentieth of the time at most."""
+        if (began := time.monotonic()) >= self._search_again:
+            found = catalog.find(_Confined(str(self._root), self._root), _SEARCH_DEPTH)
+            self._stores = [Store(folder, manifest) for folder, manifest in found]
+            self._search_again = began + 20 * (time.monotonic() - began)
+        entries = []
+        for store in sorted(self._stores, key=lambda store: -store.known.created):
+            if store.known.status in ("running", "created"):
+                store.known = catalog.read(store.folder) or store.known
+            manifest = store.known
+            entries.append(
+                {
+                    "path": store.folder.local.relative_to(self._root).as_posix(),
+                    "name": manifest.name,
+                    "status": manifest.current_status(),
+                    "step": manifest.step,
+                    "total": manifest.progress.total_steps,
+                    "foreign": manifest.source == "tensorboard",
+                }
+            )
+        return entries
+
+    def snapshot(self, paths: list[str], query: Query, seen: str) -> tuple[str, bytes | None]:
+        """A version, and the encoded snapshot unless that version is `seen` already."""
+        stores = [Store.open(self._folder(path)) for path in paths]
+        key = tuple((store.folder.location, store.known.id) for store in stores)
+        with self._lock:
+            subject = self._subjects.pop(key, None) or Subject(stores, compare=len(stores) > 1)
+            self._subjects[key] = subject
+            if len(self._subjects) > _KEPT_SUBJECTS:
+                self._subjects.popitem(last=False)
+            version = str(hash((key, *subject.update())))
+            if version == seen:
+                return version, None
+            return version, wire.encode(subject.snapshot(2 * LIVE_BYTES, query))
+
+    def stop(self, path: str, run_id: str) -> bool:
+        """The id guards against a kernel on another machine, whose paths mean other runs."""
+        store = Store.open(self._folder(path))
+        return store.known.id == run_id and store.request_stop()
+
+    def _folder(self, path: str) -> Folder:
+        folder = _Confined(os.path.realpath(self._root / path), self._root)
+        if not folder.is_inside():
+            raise PermissionError("That path is outside the server's root.")
+        return folder

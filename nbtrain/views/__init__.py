@@ -1,0 +1,1 @@
+"""One snapshot of a run, shown as a widget, as terminal text or as an HTML page."""

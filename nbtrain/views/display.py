@@ -1,0 +1,160 @@
+"""Shows a run while this process writes it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import Any
+
+from nbtrain._checks import warn
+from nbtrain.tracking.store import Store
+from nbtrain.views import notebook, plain, text
+from nbtrain.views.snapshot import Subject
+
+_FRAME_PERIOD = 0.25
+_TIME_SHARE = 0.01
+_IDLE_PERIOD = 1.0
+
+
+class Display:
+    """Shows nothing. The writing thread calls `tick` often, at best while the device is busy."""
+
+    def tick(self, *, urgent: bool = False) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def open_display(mode: str, store: Store) -> Display:
+    if mode == "none":
+        return Display()
+    if mode == "widget":
+        return _Widget(store)
+    if mode == "text":
+        return _Bar(store) if getattr(sys.stdout, "isatty", bool)() else _Lines(store)
+    return _AtTheEnd(store, mode)
+
+
+class _AtTheEnd(Display):
+    def __init__(self, store: Store, mode: str) -> None:
+        self._store, self._mode = store, mode
+
+    def close(self) -> None:
+        subject = Subject([self._store], compare=False)
+        subject.update()
+        if self._mode == "static":
+            from IPython.display import display
+
+            display(notebook.lasting(subject), raw=True)
+        else:
+            plain.write(text.stable(subject.snapshot()))
+        notebook.mark_shown(self._store)
+
+
+class _Live(Display):
+    """Draws at a pace that takes a hundredth of the time at most, and never fails a fit.
+
+    Frames come from the writing thread, because Colab drops those of others. A second thread fills
+    in when that one is held up, so that the last state before a pause is seen too.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._subject = Subject([store], compare=False)
+        self._subject.followers[0].listen()
+        self._next = self._drawn = 0.0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._open()
+        notebook.mark_shown(self._store)
+        threading.Thread(target=self._fill_in, name="nbtrain-display", daemon=True).start()
+
+    def tick(self, *, urgent: bool = False) -> None:
+        now = time.monotonic()
+        if now >= self._next or (urgent and now > self._drawn + 0.1):
+            cost = self._draw_safely()
+            self._next = now + min(max(_FRAME_PERIOD, cost / _TIME_SHARE), 2 * _IDLE_PERIOD)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            self._subject.followers[0].stop_listening()
+            self._finish()
+        notebook.mark_shown(self._store)
+
+    def _fill_in(self) -> None:
+        while not self._closed.wait(_IDLE_PERIOD / 2):
+            if time.monotonic() > max(self._next, self._drawn + _FRAME_PERIOD) + _IDLE_PERIOD / 2:
+                self._draw_safely()
+
+    def _draw_safely(self) -> float:
+        began = time.thread_time()
+        with self._lock:
+            try:
+                if not self._closed.is_set():
+                    self._draw()
+            except Exception as error:
+                self._closed.set()
+                self._subject.followers[0].store.writer.listener = None  # type: ignore[union-attr]
+                warn(f"The live display has failed, and training goes on without it: {error!r}")
+        self._drawn = time.monotonic()
+        return time.thread_time() - began
+
+    def _open(self) -> None:
+        pass
+
+    def _draw(self) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        plain.write(text.full(self._subject.snapshot(text.BYTES)))
+
+
+class _Widget(_Live):
+    def _open(self) -> None:
+        from IPython.display import display
+
+        from nbtrain.views.widget import Dashboard
+
+        self._widget = Dashboard(self._subject, blocking=self._store.known.source == "trainer")
+        data, metadata = self._widget._repr_mimebundle_()  # anywidget's carries Colab's metadata
+        self._handle: Any = display(data, metadata=metadata, raw=True, display_id=True)
+
+    def _draw(self) -> None:
+        self._widget._refresh(again=threading.current_thread() is threading.main_thread())
+
+    def _finish(self) -> None:
+        self._widget._refresh()
+        self._handle.update(notebook.lasting(self._subject), raw=True)
+        self._widget.close()
+
+
+class _Lines(_Live):
+    """For a file or a pipe: a plain line now and then."""
+
+    def _open(self) -> None:
+        self._next_line = time.monotonic() + _IDLE_PERIOD
+        self._printed: object = None
+
+    def _draw(self) -> None:
+        version = self._subject.update()
+        if time.monotonic() > self._next_line and version != self._printed:
+            self._next_line, self._printed = time.monotonic() + text.LINE_PERIOD, version
+            plain.write(text.progress_line(self._subject.snapshot(text.BYTES).runs[0]))
+
+
+class _Bar(_Live):
+    def _open(self) -> None:
+        from nbtrain.views import terminal
+
+        self._screen = terminal.Screen()
+
+    def _draw(self) -> None:
+        self._subject.update()
+        self._screen.show(self._subject.snapshot(text.BYTES))
+
+    def _finish(self) -> None:
+        self._screen.close()
+        super()._finish()

@@ -1,0 +1,70 @@
+"""Where the output goes: a notebook, a headless kernel, a terminal or a file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from nbtrain._checks import one_of
+
+_MODES = ("auto", "widget", "text", "summary", "none")
+_said_ephemeral: set[str] = set()
+
+
+def kernel() -> Any:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell if getattr(shell, "kernel", None) is not None else None
+
+
+def cell_id() -> str | None:
+    """Names the execution under way. The prompt's number would not: nbval never raises it."""
+    return _request().get("header", {}).get("msg_id")  # type: ignore[no-any-return]
+
+
+def display_mode(display: object) -> str:
+    """`display`, with "auto" decided. "static" is a kernel that nobody watches, as nbconvert's."""
+    one_of("display", display, _MODES)
+    if display == "auto":
+        display = os.environ.get("NBTRAIN_DISPLAY") or "auto"
+        one_of("$NBTRAIN_DISPLAY", display, _MODES)
+    if kernel() is None:
+        return "text" if display in ("auto", "widget") else str(display)
+    if display != "auto":
+        return str(display)
+    # Front ends allow input(), and programs that execute notebooks do not.
+    if _request().get("content", {}).get("allow_stdin", True):
+        return "widget"
+    return "summary" if _is_tested() else "static"
+
+
+def notice(message: str) -> None:
+    print(f"nbtrain: {message}", flush=True)
+
+
+def notice_if_ephemeral(location: str) -> None:
+    lasting = "://" in location or "/drive/" in location or "/gdrive/" in location
+    if "google.colab" in sys.modules and not lasting and location not in _said_ephemeral:
+        _said_ephemeral.add(location)
+        notice(
+            f"{location} is lost with this Colab machine. To keep runs, mount Drive and pass "
+            'dir="/content/drive/MyDrive/runs".'
+        )
+
+
+def _request() -> dict[str, Any]:
+    return getattr(kernel(), "parent_header", None) or {}
+
+
+def _is_tested() -> bool:
+    import psutil
+
+    if ".ipynb::" in os.environ.get("PYTEST_CURRENT_TEST", ""):
+        return True
+    try:
+        command = psutil.Process(os.getppid()).cmdline()
+    except psutil.Error:
+        return False
+    return any(
+        os.path.basename(word) == "papermill" or word.startswith("--nbval") for word in command
+    )

@@ -1,0 +1,51 @@
+"""What a cell shows: the live widget, and the lasting HTML that takes its place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtrain.tracking.store import Store
+from nbtrain.views import environment, page, plain, text
+from nbtrain.views.snapshot import Subject
+
+MAX_OUTPUT_BYTES = 185_000  # a notebook file adds escapes, and it should stay under 200 KB
+_shown: tuple[str | None, set[str]] = (None, set())
+
+
+def mark_shown(store: Store) -> None:
+    global _shown
+    if _shown[0] != environment.cell_id():
+        _shown = environment.cell_id(), set()
+    _shown[1].add(store.folder.location)
+
+
+def show(stores: list[Store], *, compare: bool) -> None:
+    """Display runs as a cell's value."""
+    from IPython.display import display
+
+    cell, locations = _shown
+    if (
+        not compare
+        and cell
+        and cell == environment.cell_id()
+        and stores[0].folder.location in locations
+    ):
+        return
+    mode = environment.display_mode("auto")
+    if mode == "widget" and any(store.manifest().status == "running" for store in stores):
+        from nbtrain.views import widget
+
+        display(widget.following(stores, compare=compare))
+        return
+    subject = Subject(stores, compare=compare)
+    subject.update()
+    if mode in ("widget", "static") and stores:
+        display(lasting(subject), raw=True)
+    else:
+        plain.write((text.full if mode == "text" else text.stable)(subject.snapshot()))
+
+
+def lasting(subject: Subject) -> dict[str, Any]:
+    """A MIME bundle with no widget in it: beside one, the HTML would go blank on reopening."""
+    html, snapshot = page.within(subject, MAX_OUTPUT_BYTES, report=False)
+    return {"text/html": html, "text/plain": text.full(snapshot)[:4000]}

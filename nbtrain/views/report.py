@@ -1,0 +1,54 @@
+"""The dashboard as one HTML file that needs no network, kernel or server."""
+
+from __future__ import annotations
+
+from html import escape
+from pathlib import Path
+
+from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.store import Store
+from nbtrain.views import page
+from nbtrain.views.snapshot import MAX_CURVED_RUNS, Subject
+
+MAX_BYTES = 4_500_000
+_BUCKETS = 2**17
+FORMAT = 1
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark; font: 14px/1.45 system-ui, sans-serif }
+body { max-width: 1200px; margin: 24px auto; padding: 0 20px; background: Canvas }
+table { border-collapse: collapse; margin: 14px 0; font-variant-numeric: tabular-nums }
+th, td { padding: 2px 10px; text-align: right; border-bottom: 1px solid #8884 }
+img { max-width: 100% }
+@media print {
+  :root { color-scheme: light }
+  .nbtrain-static { display: block !important }
+  .nbtrain-live { display: none }
+  .nbtrain-static > div > img { width: 49%; height: auto }
+  tr, img, .nbtrain-static > div:has(p) { break-inside: avoid }
+}
+"""
+
+
+def write(stores: list[Store], path: Path, *, compare: bool) -> Path:
+    if not stores:
+        raise ValueError("There are no runs to report. Check the folder and the name.")
+    subject = Subject(
+        stores, compare=compare, buckets=_BUCKETS // min(len(stores), MAX_CURVED_RUNS)
+    )
+    subject.update()
+    body, snapshot = page.within(subject, MAX_BYTES, report=True)
+    title = f"{len(stores)} runs" if compare else snapshot.runs[0].name
+    document = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta name="nbtrain-format" content="{FORMAT}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{_STYLE}</style>'
+        f"</head><body>{body}</body></html>\n"
+    )
+    path = path.expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Folder(str(path.parent)).write(path.name, document.encode("ascii", "xmlcharrefreplace"))
+    return path

@@ -1,0 +1,115 @@
+"""A snapshot's figures as strings, for the terminal and for HTML without scripts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from nbtrain.views.plain import number
+from nbtrain.views.snapshot import ReplicaColumn, RunView
+
+_MAX_REPLICAS = 16
+_MAX_COLUMNS = 8
+MARKS = {"high": "▲", "low": "▼", "not finite": "!"}
+SCALAR_HINT = "For values per replica, return one value per example from loss_fn, not the mean."
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `labels` columns are text, and the others numbers."""
+
+    head: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    caption: str = ""
+
+
+def short(value: float) -> str:
+    for power, suffix in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if abs(value) >= 0.9995 * 10**power:
+            return f"{value / 10**power:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def state(run: RunView) -> str:
+    return (run.status == "running" and run.progress.phase) or run.status
+
+
+def facts(run: RunView) -> list[str]:
+    """Where the run stands, the most important first."""
+    progress, running = run.progress, run.status == "running"
+    total = progress.total_steps
+    found = [f"step {run.step:,}" + (f"/{total:,}" if total else "")]
+    if running and total and progress.steps_per_second:
+        found.append(f"{duration(max(0, total - run.step) / progress.steps_per_second)} left")
+    if progress.epoch or progress.total_epochs:
+        found.append(
+            f"epoch {progress.epoch}" + (f"/{progress.total_epochs}" * bool(progress.total_epochs))
+        )
+    if progress.examples_per_second:
+        found.append(f"{short(progress.examples_per_second)} examples/s")
+    elif progress.steps_per_second:
+        found.append(f"{short(progress.steps_per_second)} steps/s")
+    if progress.examples:
+        found.append(f"{progress.examples:,} examples")
+    if progress.seconds and not running:
+        found.append(duration(progress.seconds))
+    return found
+
+
+def latest(run: RunView, digits: int = 4) -> Table:
+    """The last value of each metric, with a column for training and for each evaluation set."""
+    labels = list(dict.fromkeys(series.label for series in run.series))
+    cells = {(series.chart, series.label): number(series.last, digits) for series in run.series}
+    charts = dict.fromkeys(series.chart for series in run.series)
+    rows = [[chart, *(cells.get((chart, label), "") for label in labels)] for chart in charts]
+    last = "last step" if run.source == "trainer" else "last"
+    return Table(["metric", *(last if label == "train" else label for label in labels)], rows)
+
+
+def replicas(run: RunView) -> Table | None:
+    """Each replica's latest values. Of many replicas, the first few and those that stand out."""
+    columns = run.replicas[:_MAX_COLUMNS]
+    if not columns:
+        return None
+    count = max(column.values.shape[1] for column in columns)
+    strays = sorted({stray.replica for column in columns for stray in column.strays})
+    shown = sorted(list(dict.fromkeys([*strays, *range(count)]))[:_MAX_REPLICAS])
+    devices = dict(enumerate(run.progress.devices))
+    rows = [[str(r), devices.get(r, ""), *(_cell(column, r) for column in columns)] for r in shown]
+    rows.append(["all", "", *(number(float(column.overall[-1])) for column in columns)])
+    steps = {column.group: int(column.steps[-1]) for column in columns}
+    notes = [", ".join(f"{group} at step {step:,}" for group, step in steps.items())]
+    notes += [f"{len(shown)} of {count} replicas"] * (count > len(shown))
+    notes += ["▲ ▼ stays above or below the others, ! is not finite"] * bool(strays)
+    return Table(
+        ["replica", "device", *(column.key for column in columns)], rows, 2, "; ".join(notes)
+    )
+
+
+def comparison(runs: list[RunView], digits: int = 4) -> Table:
+    """One row per run, with the config values that differ."""
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    differing = [key for key in keys if len({run.config.get(key) for run in runs}) > 1][
+        :_MAX_COLUMNS
+    ]
+    metrics = list(dict.fromkeys(key for run in runs for key in run.summary))[:_MAX_COLUMNS]
+    rows = [
+        [run.name, run.status, *(run.config.get(key, "") for key in differing), f"{run.step:,}"]
+        + [number(run.summary[key], digits) if key in run.summary else "" for key in metrics]
+        for run in runs
+    ]
+    return Table(["run", "status", *differing, "step", *metrics], rows, 2 + len(differing))
+
+
+def _cell(column: ReplicaColumn, replica: int) -> str:
+    value = float(column.values[-1, replica]) if replica < column.values.shape[1] else math.nan
+    marks = [MARKS[stray.reason] for stray in column.strays if stray.replica == replica]
+    return f"{marks[0]} {number(value)}" if marks else "–" if math.isnan(value) else number(value)

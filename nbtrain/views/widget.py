@@ -1,0 +1,88 @@
+"""The dashboard as an ipywidget. The front end is labextension/src/widget.ts."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from typing import Any
+
+import anywidget
+import traitlets
+
+from nbtrain.tracking.store import Store
+from nbtrain.views import page, wire
+from nbtrain.views.snapshot import LIVE_BYTES, Query, Subject
+
+_FOLLOW_PERIOD = 0.5
+
+
+class Dashboard(anywidget.AnyWidget):
+    """Shows a subject. While a fit is `blocking` the kernel, no message from the page is read."""
+
+    _esm = page.bundle()
+    _frame = traitlets.Bytes().tag(sync=True)
+    _blocking = traitlets.Bool().tag(sync=True)
+
+    def __init__(self, subject: Subject, *, blocking: bool) -> None:
+        self._subject = subject
+        self._drawing = threading.RLock()
+        self._shown: object = subject.update()
+        super().__init__(_frame=wire.encode(subject.snapshot()), _blocking=blocking)
+        self.on_msg(Dashboard._on_message)
+
+    def _refresh(self, *, again: bool = False) -> None:
+        """Send a frame if the run has changed; with `again`, also if it has not."""
+        with self._drawing:
+            version = self._subject.update()
+            if version != self._shown:
+                self._shown, self._frame = version, wire.encode(self._subject.snapshot())
+            elif again:
+                self.send_state("_frame")
+
+    def close(self) -> None:
+        if self.comm is not None:
+            self.layout.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return "<nbtrain dashboard>"
+
+    def _on_message(self, message: dict[str, Any], buffers: Any) -> None:
+        if message.get("type") == "poll":  # Colab drops the frames that other threads send
+            self._refresh(again=message.get("missed", False))
+            self.send({"id": message.get("id")})
+        elif message.get("type") == "stop":
+            stores = [
+                f.store for f in self._subject.followers if f.manifest.id == message.get("run")
+            ]
+            self.send({"id": message.get("id"), "ok": any(s.request_stop() for s in stores)})
+        elif message.get("type") == "query":
+            with self._drawing:
+                answer = wire.encode(self._subject.snapshot(2 * LIVE_BYTES, Query.parse(message)))
+            self.send({"id": message.get("id")}, [answer])
+
+
+def following(stores: list[Store], *, compare: bool) -> Dashboard:
+    """A dashboard that reads its runs until it is closed."""
+    dashboard = Dashboard(Subject(stores, compare=compare), blocking=False)
+    reference = weakref.ref(dashboard)
+    threading.Thread(target=_follow, args=(reference,), name="nbtrain-follow", daemon=True).start()
+    return dashboard
+
+
+def _follow(reference: weakref.ref[Dashboard]) -> None:
+    pause = _FOLLOW_PERIOD
+    while True:
+        time.sleep(pause)
+        dashboard = reference()
+        if dashboard is None or dashboard.comm is None:
+            return
+        began = time.monotonic()
+        try:
+            dashboard._refresh()
+            running = any(f.manifest.status == "running" for f in dashboard._subject.followers)
+        except OSError:  # the folder may come back
+            running = False
+        pause = max(_FOLLOW_PERIOD * (1 if running else 4), 20 * (time.monotonic() - began))
+        del dashboard

@@ -14,6 +14,7 @@ from pathlib import Path
 from nbtrain.views import svg, tables, wire
 from nbtrain.views.snapshot import RunView, Series, Snapshot, Subject
 
+FORMAT = 1  # of the snapshot in a page; labextension/src/index.ts has it too
 _MUTED = 'style="color:#808690"'
 
 
@@ -38,7 +39,7 @@ def within(subject: Subject, limit: int, *, report: bool) -> tuple[str, Snapshot
 def _render(snapshot: Snapshot, static: str, report: bool) -> str:
     data = base64.b64encode(zlib.compress(wire.encode(snapshot))).decode()
     html = (
-        f'<div class="nbtrain-output"{" data-report" * report}>'
+        f'<div class="nbtrain-output" data-format="{FORMAT}"{" data-report" * report}>'
         f'<div class="nbtrain-static">{static}</div>'
         f'<script type="text/x-nbtrain">{data}</script></div>'
         f'<script type="module">{bundle()}</script>'

@@ -12,7 +12,6 @@ from nbtrain.views.snapshot import MAX_CURVED_RUNS, Subject
 
 MAX_BYTES = 4_500_000
 _BUCKETS = 2**17
-FORMAT = 1
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 _STYLE = """
@@ -43,7 +42,7 @@ def write(stores: list[Store], path: Path, *, compare: bool) -> Path:
     document = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta name="nbtrain-format" content="{FORMAT}">'
+        f'<meta name="nbtrain-format" content="{page.FORMAT}">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{_STYLE}</style>'
         f"</head><body>{body}</body></html>\n"

@@ -40,6 +40,7 @@ class Series:
     label: str
     count: int
     last: float
+    span: tuple[int, int]
     steps: np.ndarray
     values: np.ndarray
     means: np.ndarray | None
@@ -259,7 +260,8 @@ def _series(
     if rows is not None and rows.width > 1:
         spread, _ = rows.band.thinned(limit if means is None else limit // 2)
         band = Band(spread.high_step, spread.low, spread.high)
-    return Series(key, *chart, line.count, line.last_value, steps, values, means, *marks.T, band)
+    known = line.count, line.last_value, (line.first, line.last)
+    return Series(key, *chart, *known, steps, values, means, *marks.T, band)
 
 
 def _column(key: str, group: str, rows: ReplicaRows, limit: int) -> ReplicaColumn:

@@ -50,7 +50,7 @@ class Dashboard(anywidget.AnyWidget):
 
     def _on_message(self, message: dict[str, Any], buffers: Any) -> None:
         if message.get("type") == "poll":  # Colab drops the frames that other threads send
-            self._refresh(again=message.get("missed", False))
+            self._refresh(again=True)
             self.send({"id": message.get("id")})
         elif message.get("type") == "stop":
             stores = [

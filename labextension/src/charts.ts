@@ -1,0 +1,173 @@
+/** All charts, with the controls and the cursor and zoom that they share. */
+
+import { Chart, type Line, type View, toStep, toX } from "./chart";
+import { arrange, button, h, remember, set, write } from "./dom";
+import { whole } from "./format";
+import { style } from "./palette";
+import type { Range, Snapshot } from "./snapshot";
+
+export interface Listener {
+  /** The zoom or the filter has changed. */
+  refocus(): void;
+  point(step: number | null, key?: string): void;
+}
+
+const FIRST_CHARTS = 12;
+const MORE_CHARTS = 48;
+
+export class Charts {
+  readonly node: HTMLElement;
+  private readonly grid = h("div.charts");
+  private readonly note = set(h("span.note"), { role: "status" });
+  private readonly search = set(h("input"), {
+    type: "search",
+    placeholder: "Filter metrics",
+    "aria-label": "Filter metrics",
+  });
+  private readonly slider = set(h("input"), { type: "range", max: 1, step: 0.05, value: 0.5 });
+  private readonly reset = button("Reset zoom", () => this.zoom(null));
+  private readonly more = button("", () => this.change({}, this.limit + MORE_CHARTS));
+  private readonly charts = new Map<string, Chart>();
+  private lines: Line[] = [];
+  private view: Omit<View, "range"> = { time: false, log: false, smoothing: 0.5, smoothAll: false };
+  private zoomed: Range | null = null;
+  private full: Range = [0, 1];
+  private limit = FIRST_CHARTS;
+  private redraw = () => {};
+
+  constructor(
+    private readonly listener: Listener,
+    private readonly wayToDetail: string,
+  ) {
+    const toggle = (label: string, name: "log" | "time") => {
+      const element = button(label, () => {
+        element.ariaPressed = `${!this.view[name]}`;
+        if (name === "time") this.zoom(null);
+        this.change({ [name]: !this.view[name] });
+      });
+      return set(element, { "aria-pressed": "false" });
+    };
+    this.search.addEventListener("input", () => listener.refocus());
+    this.slider.addEventListener("input", () =>
+      this.change({ smoothing: this.slider.valueAsNumber, smoothAll: true }),
+    );
+    const smoothing = h("label", "Smoothing", this.slider);
+    const toggles = [toggle("Log scale", "log"), toggle("Time axis", "time")];
+    const tools = h("div.tools", this.search, smoothing, ...toggles, this.reset);
+    this.node = h("section", tools, this.grid, h("div.foot", this.note, this.more));
+  }
+
+  get filter(): string {
+    return this.search.value.trim().toLowerCase();
+  }
+
+  /** The zoomed range in steps, wide enough for every run. */
+  get steps(): Range | null {
+    const { zoomed, lines, view } = this;
+    if (!zoomed || !lines.length) return null;
+    const steps = (x: number) => lines.map((line) => toStep(line, x, view.time));
+    return [Math.floor(Math.min(...steps(zoomed[0]))), Math.ceil(Math.max(...steps(zoomed[1])))];
+  }
+
+  update(snapshot: Snapshot, detail: Snapshot, hidden: ReadonlySet<string>): void {
+    this.redraw = () => this.update(snapshot, detail, hidden);
+    const groups = group(detail, hidden);
+    this.lines = [...groups.values()].flat();
+    this.full = extent([...group(snapshot, hidden).values()].flat(), this.view.time);
+    const matching = [...groups].filter(([, lines]) =>
+      lines.some((line) => line.series.key.toLowerCase().includes(this.filter)),
+    );
+    const shown = new Map(matching.slice(0, this.limit));
+    for (const [title, chart] of this.charts) {
+      if (!shown.has(title) && this.charts.delete(title)) chart.destroy();
+    }
+    const charts = [...shown.keys()].map((title) => this.chart(title));
+    arrange(
+      this.grid,
+      charts.map((chart) => chart.node),
+    );
+    const view = { ...this.view, range: this.zoomed ?? this.full };
+    for (const [title, lines] of shown) this.chart(title).update(lines, view);
+
+    this.reset.disabled = !this.zoomed;
+    this.more.hidden = matching.length <= this.limit;
+    write(this.more, `Show more (${whole(matching.length - shown.size)} left)`);
+    write(this.note, this.explain(detail, shown.size));
+  }
+
+  destroy(): void {
+    for (const chart of this.charts.values()) chart.destroy();
+  }
+
+  private explain(detail: Snapshot, shown: number): string {
+    if (!shown) return this.filter ? "No metric matches the filter." : "No values yet.";
+    const thinned = this.lines.some((line) => line.series.means);
+    const notes = [
+      this.lines.some((line) => line.series.band) && "Bands span the replicas.",
+      this.lines.some((line) => line.series.marks.length) && "✕ is NaN, △ and ▽ are infinite.",
+      thinned && "Long curves are thinned, and keep every extreme.",
+      !this.zoomed ? "Drag to zoom." : thinned ? this.wayToDetail : "Every step is shown.",
+      detail.left_out > 0 && `${whole(detail.left_out)} more are left out for their size.`,
+    ];
+    return notes.filter(Boolean).join(" ");
+  }
+
+  private chart(title: string): Chart {
+    const point = (x: number | null, line?: Line) => {
+      for (const chart of this.charts.values()) chart.point(x);
+      const step = x === null || !line ? null : toStep(line, x, this.view.time);
+      this.listener.point(step, line?.series.key);
+    };
+    return remember(
+      this.charts,
+      title,
+      () => new Chart(title, { point, zoom: (r) => this.zoom(r) }),
+    );
+  }
+
+  private change(view: Partial<View>, limit = this.limit): void {
+    [this.view, this.limit] = [{ ...this.view, ...view }, limit];
+    this.redraw();
+  }
+
+  private zoom(range: Range | null): void {
+    const [first, last] = this.full;
+    if (range && (range[0] > first || range[1] < last)) {
+      const pad = Math.max(0, (this.view.time ? 1e-3 : 4) - (range[1] - range[0])) / 2;
+      this.zoomed = [Math.max(first, range[0] - pad), Math.min(last, range[1] + pad)];
+    } else {
+      this.zoomed = null;
+    }
+    this.listener.refocus();
+  }
+}
+
+/** One run has a chart per metric and a line per set; a comparison, a line per run. */
+function group({ runs, compare }: Snapshot, hidden: ReadonlySet<string>): Map<string, Line[]> {
+  const groups = new Map<string, Line[]>();
+  const sets = new Map([["train", 0]]);
+  runs.forEach((run, index) => {
+    for (const series of hidden.has(`${index}`) ? [] : run.series) {
+      remember(groups, compare ? series.key : series.chart, () => []).push({
+        series,
+        label: compare ? run.name : series.label,
+        style: style(compare ? index : remember(sets, series.label, () => sets.size)),
+        clock: run.clock,
+      });
+    }
+  });
+  return groups;
+}
+
+function extent(lines: Line[], time: boolean): Range {
+  let [first, last] = [Infinity, -Infinity];
+  for (const line of lines) {
+    const { steps, mark_steps, span } = line.series;
+    if (steps.length + mark_steps.length) {
+      first = Math.min(first, toX(line, span[0], time));
+      last = Math.max(last, toX(line, span[1], time));
+    }
+  }
+  if (first > last) return [0, 1];
+  return [first <= (last - first) / 4 || first === last ? 0 : first, Math.max(last, 1e-3)];
+}

@@ -1,0 +1,42 @@
+type Child = Node | string | null | false;
+
+/** An element such as `h("td.number", "1.5")`. Strings become text, never markup. */
+export function h<Tag extends keyof HTMLElementTagNameMap>(
+  selector: Tag | `${Tag}.${string}`,
+  ...children: Child[]
+): HTMLElementTagNameMap[Tag] {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag as Tag);
+  element.classList.add(...classes);
+  element.append(...children.filter((child) => child !== null && child !== false));
+  return element;
+}
+
+export function set<T extends Element>(element: T, attributes: Record<string, string | number>): T {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, `${value}`);
+  return element;
+}
+
+export function button(label: string, onClick: () => void): HTMLButtonElement {
+  const element = set(h("button", label), { type: "button" });
+  element.addEventListener("click", onClick);
+  return element;
+}
+
+/** Leaves an unchanged text alone, so that a selection survives the next frame. */
+export function write(element: Element, text: string): void {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/** Leaves children that are in place alone, so that they keep their focus and scroll position. */
+export function arrange(parent: Element, children: Element[]): void {
+  children.forEach((child, i) => {
+    if (parent.children[i] !== child) parent.insertBefore(child, parent.children[i] ?? null);
+  });
+  while (parent.children.length > children.length) parent.lastElementChild!.remove();
+}
+
+export function remember<K, V>(cache: Map<K, V>, key: K, make: () => V): V {
+  if (!cache.has(key)) cache.set(key, make());
+  return cache.get(key)!;
+}

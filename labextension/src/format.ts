@@ -1,0 +1,47 @@
+/** Figures as text, written as nbtrain/views/tables.py writes them. */
+
+const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+
+export function whole(value: number): string {
+  return GROUPED.format(value + 0);
+}
+
+export function number(value: number, digits = 4): string {
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "inf" : "-inf";
+  const size = Math.abs(value);
+  if (size < 1e9 && (Number.isInteger(value) || size >= 10 ** (digits - 1))) return whole(value);
+  return size < 1e-4 ? value.toExponential(digits - 1) : value.toPrecision(digits);
+}
+
+export function short(value: number): string {
+  const power = Math.floor(Math.log10(Math.abs(value) / 0.9995) / 3);
+  if (!Number.isFinite(power) || power < -1 || power > 5) return tick(value, 2);
+  const suffix = ["", "k", "M", "G", "T", "P"][Math.max(0, power)];
+  return `${Number((value / 1000 ** Math.max(0, power)).toPrecision(3))}${suffix}`;
+}
+
+/** An axis label: no trailing zeros, and enough digits to tell neighbours apart. */
+export function tick(value: number, digits = 10): string {
+  if (!Number.isFinite(value)) return number(value);
+  const rounded = Number(value.toPrecision(digits));
+  const size = Math.abs(rounded);
+  return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : `${rounded}`;
+}
+
+export function duration(seconds: number): string {
+  if (seconds < 59.5) return `${seconds.toFixed(seconds < 9.95 ? 1 : 0)} s`;
+  const minutes = Math.floor(Math.round(seconds) / 60);
+  if (minutes < 60) return `${minutes} min ${Math.round(seconds) % 60} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+const STATUS_SIGNS = new Map([
+  ["running", "●"],
+  ["finished", "✓"],
+  ["stopped", "■"],
+  ["created", "○"],
+]);
+
+export function statusSign(status: string): string {
+  return STATUS_SIGNS.get(status) ?? "✕";
+}

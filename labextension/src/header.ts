@@ -1,0 +1,104 @@
+/** How far along a run is, how fast it goes, and the Stop button. */
+
+import { arrange, button, h, remember, set, write } from "./dom";
+import { duration, short, statusSign, whole } from "./format";
+import type { Progress, RunView, Source } from "./snapshot";
+
+const USE_INTERRUPT = "Stop cannot reach this fit. Use Interrupt (■): it stops cleanly and saves.";
+
+export class Header {
+  readonly node: HTMLElement;
+  private readonly name = h("b.name");
+  private readonly status = set(h("span.status"), { role: "status" });
+  private readonly hint = set(h("span.note"), { role: "status" });
+  private readonly stop = button("Stop", () => void this.requestStop());
+  private readonly fill = h("div");
+  private readonly bar = set(h("div.bar", this.fill), {
+    role: "progressbar",
+    "aria-label": "Steps",
+  });
+  private readonly percent = h("span.percent");
+  private readonly list = h("dl.facts");
+  private readonly facts = new Map<string, HTMLElement>();
+  private run!: RunView;
+  private stopping = false;
+
+  constructor(private readonly source: Source) {
+    const title = h("div.title", this.name, this.status, this.hint, this.stop);
+    this.node = h("header", title, h("div.progress", this.bar, this.percent), this.list);
+    if (source.stopIsDoubtful) write(this.hint, USE_INTERRUPT);
+  }
+
+  update(run: RunView): void {
+    this.run = run;
+    const running = run.status === "running";
+    const { phase, total_steps: total } = run.progress;
+    this.stopping &&= running;
+    write(this.name, run.name);
+    const state = this.stopping ? "stopping" : (running && phase) || run.status;
+    write(this.status, `${statusSign(run.status)} ${state}`);
+    this.node.dataset.status = run.status;
+    this.stop.hidden = this.hint.hidden = !(
+      running &&
+      run.source === "trainer" &&
+      this.source.stop
+    );
+    this.stop.disabled = this.stopping;
+
+    const percent = total ? Math.min(100, (100 * run.step) / total) : null;
+    this.bar.parentElement!.hidden = percent === null;
+    this.fill.style.width = `${percent}%`;
+    this.bar.ariaValueNow = `${Math.floor(percent ?? 0)}`;
+    write(this.percent, `${Math.floor(percent ?? 0)}%`);
+    const shown = facts(run).map(([label, value]) => {
+      const fact = remember(this.facts, label, () => h("div", h("dt", label), h("dd")));
+      write(fact.lastElementChild!, value);
+      fact.dataset.fact = label;
+      return fact;
+    });
+    arrange(this.list, shown);
+  }
+
+  private async requestStop(): Promise<void> {
+    this.stopping = true;
+    this.update(this.run);
+    if (!(await this.source.stop!(this.run).catch(() => false))) {
+      this.stopping = false;
+      write(this.hint, USE_INTERRUPT);
+      this.update(this.run);
+    }
+  }
+}
+
+/** A Trainer's run always has the same facts, so that nothing jumps while it runs. */
+function facts({ step, progress: p, status, source }: RunView): [string, string][] {
+  const outOf = (done: number, total: number | null) =>
+    whole(done) + (total ? ` / ${whole(total)}` : "");
+  const rate = (value: number | null) => (value ? short(value) : "–");
+  const left = p.total_steps && p.steps_per_second && (p.total_steps - step) / p.steps_per_second;
+  const steps: [string, string] = ["Step", outOf(step, p.total_steps)];
+  const elapsed: [string, string] = ["Elapsed", duration(p.seconds)];
+  if (source === "tensorboard") return [steps];
+  if (source === "track") return [steps, ["Steps/s", rate(p.steps_per_second)], elapsed];
+  const kinds = new Set(p.devices.map((device) => device.split(":")[0]!.toUpperCase()));
+  const devices = p.devices.reduce((sum, name) => sum + 1 + Number(name.split(" +")[1] ?? 0), 0);
+  return [
+    steps,
+    ["Epoch", outOf(p.epoch, p.total_epochs)],
+    ["Examples", p.examples < 1e7 ? whole(p.examples) : short(p.examples)],
+    ["Examples/s", rate(p.examples_per_second)],
+    ["Steps/s", rate(p.steps_per_second)],
+    ["FLOP/s", rate(p.flops_per_second)],
+    status === "running" ? ["Time left", left ? duration(Math.max(0, left)) : "–"] : elapsed,
+    ["Devices", devices ? `${devices} × ${[...kinds].join(", ")}` : "–"],
+    ["Checkpoint", p.checkpoint === null ? "none" : `step ${whole(p.checkpoint)}`],
+    ["Time spent", shares(p)],
+  ];
+}
+
+function shares({ seconds, device_seconds, data_seconds }: Progress): string {
+  const total = Math.max(seconds, device_seconds + data_seconds);
+  if (!total) return "–";
+  const [device, data] = [device_seconds, data_seconds].map((s) => Math.round((100 * s) / total));
+  return `device ${device}% · data wait ${data}% · other ${Math.max(0, 100 - device! - data!)}%`;
+}

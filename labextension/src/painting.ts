@@ -1,0 +1,91 @@
+/** Draws lines, bands and marks inside a plot. Each line has steps of its own. */
+
+import { type Points, within } from "./curves";
+import { ALARM, type Style } from "./palette";
+import type { Band, Range, Series } from "./snapshot";
+
+export interface Canvas {
+  context: CanvasRenderingContext2D;
+  steps: Range;
+  x: (step: number) => number;
+  y: (value: number) => number;
+  top: number;
+  bottom: number;
+}
+
+/** Of the points in one column of pixels it draws the extremes, so that no spike is lost. */
+export function line(canvas: Canvas, points: Points, style: Style, width: number, alpha = 1): void {
+  const { context } = canvas;
+  const [start, stop] = within(points.steps, canvas.steps);
+  prepare(context, style.colour, alpha, width);
+  context.setLineDash(style.dash.map((length) => length * devicePixelRatio));
+  for (let i = start; i < stop;) {
+    const x = canvas.x(points.steps[i]!);
+    let [low, high] = [i, i];
+    for (i++; i < stop && canvas.x(points.steps[i]!) - x < 0.5; i++) {
+      if (points.values[i]! < points.values[low]!) low = i;
+      if (points.values[i]! > points.values[high]!) high = i;
+    }
+    context.lineTo(x, canvas.y(points.values[Math.min(low, high)]!));
+    if (low !== high) context.lineTo(x, canvas.y(points.values[Math.max(low, high)]!));
+  }
+  context.stroke();
+}
+
+export function dots(canvas: Canvas, points: Points, style: Style): void {
+  const [start, stop] = within(points.steps, canvas.steps);
+  for (let i = start; i < stop; i++) {
+    prepare(canvas.context, style.colour, 1, 1);
+    const [x, y] = [canvas.x(points.steps[i]!), canvas.y(points.values[i]!)];
+    canvas.context.arc(x, y, 2.2 * devicePixelRatio, 0, 2 * Math.PI);
+    canvas.context.fill();
+  }
+}
+
+export function band(canvas: Canvas, { steps, low, high }: Band, style: Style): void {
+  const { context } = canvas;
+  const [start, stop] = within(steps, canvas.steps);
+  const stride = Math.ceil((stop - start) / 300);
+  const edge: [x: number, low: number][] = [];
+  prepare(context, style.colour, 0.13, 1);
+  for (let i = start; i < stop; i += stride) {
+    const end = Math.min(stop, i + stride);
+    const x = canvas.x(steps[end === stop ? stop - 1 : i]!);
+    context.lineTo(x, canvas.y(Math.max(...high.subarray(i, end))));
+    edge.push([x, canvas.y(Math.min(...low.subarray(i, end)))]);
+  }
+  for (const [x, y] of edge.reverse()) context.lineTo(x, y);
+  context.fill();
+}
+
+/** A cross for NaN, and a triangle that points to where an infinity has gone. */
+export function marks(canvas: Canvas, series: Series): void {
+  const { context } = canvas;
+  const r = 3.5 * devicePixelRatio;
+  prepare(context, ALARM, 1, 1.6);
+  series.marks.forEach((sign, i) => {
+    const x = canvas.x(series.mark_steps[i]!);
+    const y = sign < 0 ? canvas.bottom - 1.5 * r : canvas.top + 1.5 * r;
+    if (sign) {
+      context.moveTo(x - r, y + sign * r);
+      context.lineTo(x, y - sign * r);
+      context.lineTo(x + r, y + sign * r);
+      context.closePath();
+      return;
+    }
+    for (const side of [r, -r]) {
+      context.moveTo(x - r, y - side);
+      context.lineTo(x + r, y + side);
+    }
+  });
+  context.stroke();
+}
+
+function prepare(context: CanvasRenderingContext2D, colour: string, alpha: number, width: number) {
+  context.strokeStyle = context.fillStyle = colour;
+  context.globalAlpha = alpha;
+  context.lineWidth = width * devicePixelRatio;
+  context.lineJoin = "round";
+  context.setLineDash([]);
+  context.beginPath();
+}

@@ -55,14 +55,13 @@ class Goal:
 
     def _unknown(self, known: list[str]) -> ValueError:
         return ValueError(
-            f"{self.owner} watches {self.key!r}, which no evaluation gives. {offer(self.key, known)}"
+            f"{self.owner} watches {self.key!r}, which no evaluation gives. "
+            + offer(self.key, known)
         )
 
 
 class Builtin:
     """It says which events it wants, so that the model is handed back for those alone."""
-
-    _period: int | None = None
 
     def _check(self, outline: Outline) -> None:
         """Raise, before the first update, if the fit will not give what this needs."""
@@ -130,7 +129,7 @@ class HostCall(Builtin):
         for name in (*self._by_position, *self._by_keyword.values()):
             if name not in known:
                 raise ValueError(
-                    f'HostCall asks for {name!r}, which is no metric and no Tensor with reduce="each". '
+                    f'HostCall asks for {name!r}, which is no metric and no "each" tensor. '
                     + offer(name, known)
                 )
 
@@ -144,7 +143,7 @@ class Every(Builtin):
     """
 
     def __init__(self, n: int, fn: Callable[[Trainer], Any]) -> None:
-        self._n = self._period = whole("n", n)
+        self._n = whole("n", n)
         self._fn = _function("Every", fn)
 
     def __call__(self, trainer: Trainer, event: events.Event) -> None:

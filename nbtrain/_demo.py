@@ -40,7 +40,7 @@ def run(dir: str | None) -> None:
     train, test = nbtrain.datasets.digits()
     devices = jax.devices()
     plain.write(
-        f"Training on 1,437 handwritten digits, over {len(devices)} {devices[0].platform} devices.\n"
+        f"Training on 1,437 handwritten digits, on {len(devices)} {devices[0].platform} devices.\n"
     )
     config = {"learning_rate": 3e-3, "batch_size": 64}
     optimizer = optax.adam(config["learning_rate"])

@@ -40,7 +40,7 @@ def load(
 def _open(source: Any, which: str | int) -> weights.Source:
     if not isinstance(source, Run | str | os.PathLike):
         raise TypeError(
-            f"Weights come from a Run, a folder or a .safetensors file, not a {type(source).__name__}."
+            f"source is a Run, a folder or a .safetensors file, not a {type(source).__name__}."
         )
     wait_for_saves()
     folder = source._store.folder if isinstance(source, Run) else folders.at(source)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from nbtrain._callbacks import Builtin, Goal
+from nbtrain._callbacks import Every, Goal
 from nbtrain._checks import goal, whole
 from nbtrain._saving import Policy
 from nbtrain._session import Callback, Request
@@ -34,7 +34,7 @@ def make_request(
         steps_per_epoch=optional("steps_per_epoch"),
         eval_every=optional("eval_every"),
         save_every=optional("save_every") if saves else None,
-        pauses=tuple(c._period for c in callbacks if isinstance(c, Builtin) and c._period),
+        pauses=tuple(callback._n for callback in callbacks if isinstance(callback, Every)),
     )
     best = given["keep_best"]
     policy = Policy(

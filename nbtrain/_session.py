@@ -1,4 +1,4 @@
-"""One fit, from its checks to its end: the loop's events go to the run, the view and the callbacks."""
+"""One fit from start to end: the loop's events go to the run, the view and the callbacks."""
 
 from __future__ import annotations
 
@@ -67,26 +67,40 @@ class Session:
         self.control.stop = True
 
     def run(self, trainer: Trainer) -> Generator[events.Event, None, None]:
-        self._trainer = trainer
+        """Yields only if there is a reader. Closing it ends the fit as a stop does."""
+        self._trainer, control = trainer, self.control
         try:
             self._check_before_training()
-            with self.control.catching_signals():
-                end = yield from self._run()
+            with control.catching_signals():
+                for event in self._events():
+                    if self._has_reader and not isinstance(event, events.End):
+                        self._engine.state.push()
+                        control.in_readers_hands = True
+                        try:
+                            yield event
+                        except GeneratorExit:
+                            self._reader_left()
+                        control.in_readers_hands = False
+                        self._take_assignments()
         finally:
             self._trainer = None
-        self._raise_what_ended_it(end)
+            self._display.close()
+        self._raise_what_ended_it(event.step)
         if self._has_reader:
-            yield end
+            yield event
 
-    def _run(self) -> Generator[events.Event, None, events.End]:
+    def _events(self) -> Iterator[events.Event]:
+        """The loop's events, each after the run and the callbacks have had it."""
         engine, keeper, request = self._engine, self._keeper, self._request
         loop, writer = Loop(engine, request.job, self.control, self), keeper.writer
-        recorder = writer and Recorder(writer, engine, loop, request.replicas_every)
-        hosts.from_first(lambda: writer and writer.hold())
+        recorder = (
+            None if writer is None else Recorder(writer, engine, loop, request.replicas_every)
+        )
+        hosts.from_first(lambda: None if writer is None else writer.hold())
         status = "failed"
         try:
             self._begin()
-            for event in loop.events():
+            for event in loop.run():
                 if recorder is not None:
                     recorder.record(event)
                 if isinstance(event, events.End):
@@ -95,20 +109,16 @@ class Session:
                     self._display = displays.open_display(request.display, keeper.run._store)
                 if not isinstance(event, events._Summaries | events.End):
                     self._call_back(event)
-                    yield from self._hand_to_reader(event)
+                    yield event
         finally:
             self._end(status)
-        assert isinstance(event, events.End)
         self._call_back(event)
-        self._display.close()
         if not loop.device_failed:
-            hosts.exchange(
-                [0]
-            )  # no process goes on, or dies of its signal, before the run is whole
-        return event
+            hosts.exchange([0])  # none goes on, or dies of a signal, before the run is whole
+        yield event
 
     def _check_before_training(self) -> None:
-        """Read one batch of everything and trace the user's functions, which finds most mistakes."""
+        """Read one batch of everything and trace the user's functions: most mistakes show so."""
         engine, request = self._engine, self._request
 
         def names(task: Task, feed: Feed) -> list[str] | None:
@@ -165,35 +175,26 @@ class Session:
         try:
             if isinstance(event, events.Evaluation):
                 self._keeper.saver.observe(event)
-            if wanting:
+            for callback in wanting:
                 state.push()
-                try:
-                    for callback in wanting:
-                        breakable(callback, self._trainer, event)
-                finally:
-                    state.pull()
+                breakable(callback, self._trainer, event)
         except BaseException as error:
             control.fail(error)
+        if wanting:
+            self._take_assignments()
 
-    def _hand_to_reader(self, event: events.Event) -> Iterator[events.Event]:
-        if not self._has_reader:
-            return
-        self._engine.state.push()
-        try:
-            self.control.in_readers_hands = True
-            yield event
-        except GeneratorExit:  # the reader has left: end the fit cleanly, without it
-            self._has_reader, self.control.stop = False, True
-            if self.control.signal == signal.SIGINT:  # and it has its KeyboardInterrupt already
-                self.control.signal = 0
-        finally:
-            self.control.in_readers_hands = False
+    def _reader_left(self) -> None:
+        self._has_reader, self.control.stop = False, True
+        if self.control.signal == signal.SIGINT:  # it has had its KeyboardInterrupt already
+            self.control.signal = 0
+
+    def _take_assignments(self) -> None:
         try:
             self._engine.state.pull()
         except Exception as error:
             self.control.fail(error)
 
-    def _raise_what_ended_it(self, end: events.End) -> None:
+    def _raise_what_ended_it(self, step: int) -> None:
         control = self.control
         if control.signal == signal.SIGTERM:
             signal.raise_signal(signal.SIGTERM)
@@ -201,7 +202,7 @@ class Session:
             raise control.error
         if control.signal == signal.SIGINT and environment.kernel() is not None:
             saved = ", and saved" if self._request.policy.at_end else ""
-            raise Interrupted(f"Interrupted at step {end.step:,}{saved}. Call fit again to go on.")
+            raise Interrupted(f"Interrupted at step {step:,}{saved}. Call fit again to go on.")
         if control.signal == signal.SIGINT:
             raise KeyboardInterrupt
 
@@ -231,7 +232,7 @@ class Session:
         self._keeper.saver.wait()
         if steps := self._keeper.saver.shelf.notes():
             return f"trainer.restore() goes back to the checkpoint at step {max(steps)}."
-        return "There is no checkpoint: build a new model, and fit with save_every= to keep some."
+        return "There is no checkpoint: build a new model, and fit with save_every=."
 
     def _on_compile(self, compiling: bool) -> None:
         if compiling and (writer := self._keeper.writer) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 import sys
@@ -152,9 +153,8 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _find(name: str, dir: str | None) -> Run:
-    known = runs(dir)
-    if name in known:
-        return known[name]
+    with contextlib.suppress(KeyError):
+        return runs(dir)[name]
     if os.path.exists(name) or "/" in name:
         return Run(name)
     from nbtrain.tracking.folder import root

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -26,7 +26,7 @@ from nbtrain.engine.layout import Layout
 from nbtrain.engine.state import State
 from nbtrain.engine.steps import OwnUpdate, Task, Update, UserFunction
 from nbtrain.engine.watch import non_finite_weights
-from nbtrain.events import Evaluation
+from nbtrain.events import Evaluation, Event
 from nbtrain.tracking import catalog
 from nbtrain.tracking import folder as folders
 from nbtrain.tracking.config import plain_config
@@ -111,7 +111,8 @@ class Trainer:
 
         if fresh and warm_start is None and _session.trained.get(id(model)) is model:
             notice(
-                "this run starts from a model that is trained already. To start afresh, build it anew."
+                "this new run starts from a model that is trained already. To start "
+                "afresh, build the model anew."
             )
         if state.all_in_eval_mode:
             notice(
@@ -268,7 +269,7 @@ class Trainer:
                 f"already at step {self.step:,} (epoch {self.epoch}), so there is nothing to do. "
                 "To train on, raise the total, or pass steps= for that many more."
             )
-            return Events(event for event in ())
+            return Events(_no_events())
         if self._session is not None and self._session.control.diverged and request.job.stop_on_nan:
             engine.state.pull()
             if names := non_finite_weights(engine.state):
@@ -280,7 +281,7 @@ class Trainer:
         return Events(self._session.run(self))
 
     def _end_previous_fit(self, action: str) -> None:
-        session, events = self._session, self._events and self._events()
+        session, events = self._session, None if self._events is None else self._events()
         if (
             events is not None
             and session
@@ -291,6 +292,10 @@ class Trainer:
             raise RuntimeError(
                 f"Cannot {action} while a fit is running. Call stop(), and let it end."
             )
+
+
+def _no_events() -> Generator[Event, None, None]:
+    yield from ()
 
 
 def _train_task(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Mapping
@@ -94,7 +93,7 @@ def take_rows(array: Any, rows: Any) -> Any:
 
 
 def to_arrays(data: Any, what: str) -> tuple[list[Any], Form]:
-    """The numpy arrays in a batch or a data set, checked. They are not copied if they need not be."""
+    """The numpy arrays in a batch or a data set, checked. They are copied only if needed."""
     pairs, treedef = jax.tree_util.tree_flatten_with_path(_as_tree(data))
     leaves = [_as_array(leaf, what, path) for path, leaf in pairs]
     lengths = {len(leaf) for leaf in leaves if leaf.ndim}
@@ -110,12 +109,11 @@ def to_arrays(data: Any, what: str) -> tuple[list[Any], Form]:
         else:
             problem = f"The {what} has no rows. Give arrays whose first axis runs over the examples"
         raise ValueError(f"{problem}: {found or 'it holds no array'}.")
-    dtypes = tuple(device_dtype(leaf.dtype, jax.config.jax_enable_x64) for leaf in leaves)
+    dtypes = tuple(_device_dtype(leaf.dtype) for leaf in leaves)
     return leaves, Form(treedef, tuple(leaf.shape for leaf in leaves), dtypes)
 
 
-@functools.cache
-def device_dtype(dtype: np.dtype, x64: bool) -> np.dtype:
+def _device_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(
         jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder())
     )

@@ -44,7 +44,10 @@ def read_evaluation(
     tensors |= {key: join_batches(f"Tensor {key!r}", each) for key, each in readout.each.items()}
     if summarize is not None:
         for key, value in _summarized(summarize(metrics | tensors)).items():
-            (tensors if value.ndim else metrics)[key] = value if value.ndim else float(value)
+            if value.ndim:
+                tensors[key] = value
+            else:
+                metrics[key] = float(value)
     return Evaluation(
         step=at.step,
         epoch=at.epoch,

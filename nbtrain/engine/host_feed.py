@@ -27,7 +27,7 @@ _END: Any = object()
 
 
 class _Pile:
-    """Consecutive batches of one form. Each is copied at once, as a loader may reuse its buffers."""
+    """Consecutive batches of one form. Each is copied at once: a loader may reuse its buffers."""
 
     def __init__(self, leaves: list[Any], form: Form, layout: Layout, anchor: Any) -> None:
         capacity = min(_STACK_BATCHES, max(1, _STACK_BYTES // max(1, form.batch_bytes)))

@@ -110,4 +110,4 @@ def put(array: Any, sharding: Any) -> jax.Array:
 
 
 def is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))

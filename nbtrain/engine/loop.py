@@ -77,7 +77,7 @@ class Loop:
         feed = self._job.feed
         return self._job.plan.total_steps(self._engine.counts, feed.length, feed.index)
 
-    def events(self) -> Events:
+    def run(self) -> Events:
         """Never raises: what went wrong is left in the control."""
         engine, control = self._engine, self._control
         at, replicas = engine.counts, engine.layout.num_replicas
@@ -347,7 +347,8 @@ class Loop:
         self._diverged_at = at
         self._queue.clear()
         warn(
-            f"Training diverged at step {at.step}: {what}. Nothing was saved. {self._owner.way_back()}"
+            f"Training diverged at step {at.step}: {what}. Nothing was saved. "
+            + self._owner.way_back()
         )
 
 

@@ -45,7 +45,7 @@ class Program:
         self.carried = {
             name: jax.ShapeDtypeStruct(one.x.shape, one.x.dtype, sharding=layout.replicated)
             for name, one in self.tensors.items()
-            if one.reduce in ("sum", "mean") and one.x.dtype.kind not in "iu"
+            if one.reduce in ("sum", "mean") and not _is_count(one)
         }
         self._weighted = [
             i for i, mean in enumerate(self.means.values()) if mean.weight is not None
@@ -109,7 +109,7 @@ class Program:
         columns = len(self.means) + len(self._weighted)
         table = jnp.zeros((self.capacity, layout.num_replicas, columns), self._dtype)
         tensors = {
-            name: jnp.zeros((self.capacity,) * (one.reduce == "each") + one.x.shape, one.x.dtype)
+            name: jnp.zeros(_leading(one, self.capacity) + one.x.shape, one.x.dtype)
             for name, one in self.tensors.items()
         }
         carry = written, table, tensors | carried
@@ -132,7 +132,17 @@ def _store(buffer: jax.Array, value: jax.Array, i: Any) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(buffer, value, i, 0, allow_negative_indices=False)
 
 
+def _leading(tensor: Tensor, capacity: int) -> tuple[int, ...]:
+    return (capacity,) if tensor.reduce == "each" else (2,) if _is_count(tensor) else ()
+
+
+def _is_count(tensor: Tensor) -> bool:
+    return tensor.reduce == "sum" and tensor.x.dtype.kind in "iu"
+
+
 def _fold(held: jax.Array, tensor: Tensor, i: Any) -> Any:
     if tensor.reduce == "each":
         return _store(held, tensor.x, i)
+    if _is_count(tensor):  # in halves, neither of which can overflow within one launch
+        return held + jnp.stack([tensor.x >> 16, tensor.x & 0xFFFF])
     return tensor.x if tensor.reduce == "last" else held + tensor.x

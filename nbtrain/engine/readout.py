@@ -142,9 +142,10 @@ class Tally:
             for name, tensor in program.tensors.items():
                 value = launch.tensors[name]
                 if tensor.reduce == "sum" and name not in program.carried:
-                    before = self.tensors.get(name, np.zeros(value.shape, np.int64))
-                    check_same_shape(name, before.shape, value.shape)
-                    value = np.asarray(before + value.astype(np.int64))
+                    high, low = value.astype(np.int64)
+                    before = self.tensors.get(name, np.zeros_like(low))
+                    check_same_shape(name, before.shape, low.shape)
+                    value = np.asarray(before + (high << 16) + low)
                 elif tensor.reduce == "mean":
                     self.rows[name] = self.rows.get(name, 0) + launch.count * program.form.rows
                 if tensor.reduce != "each":

@@ -51,7 +51,7 @@ class Graph:
         return dict(nnx.merge(graphdef, self.treedef.unflatten(leaves)))
 
     def changes(self, root: dict[str, Any], before: Sequence[Any]) -> dict[int, Any]:
-        """The leaves that differ in a built copy. Variables that it gained, by `sow`, are dropped."""
+        """The leaves that differ in a built copy. Variables gained by `sow` are dropped."""
         now = named_leaves(nnx.state(root))
         after = (now.get(name, old) for name, old in zip(self.names, before, strict=True))
         return {i: new for i, new in enumerate(after) if new is not before[i]}
@@ -231,7 +231,7 @@ def _modules(model: nnx.Module) -> Iterable[tuple[Any, nnx.Module]]:
 
 
 def _modes(model: nnx.Module) -> tuple[dict[Any, dict[str, Any]], bool]:
-    """The attributes that `train()` and `eval()` switch, as they are now; and if all are in eval."""
+    """The attributes that `train()` and `eval()` switch, as they are; and if all are in eval."""
 
     def flags(module: nnx.Module) -> dict[tuple[Any, str], Any]:
         return {

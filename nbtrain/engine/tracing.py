@@ -21,7 +21,8 @@ class Traced:
 
     def __call__(self, leaves: Sequence[Any], *args: Any) -> tuple[dict[int, Any], Any]:
         outputs = core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves((leaves, args)))
-        changes, result = jax.tree.structure((self.changes, self.result)).unflatten(outputs)
+        structure = jax.tree.structure((self.changes, self.result))
+        changes, result = jax.tree.unflatten(structure, outputs)
         return changes, result
 
     def has_convolution(self) -> bool:

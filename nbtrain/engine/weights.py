@@ -65,7 +65,7 @@ def from_safetensors(path: Path) -> Source:
     version = (file.metadata() or {}).get("nbtrain_format", str(FORMAT))
     if not version.isdecimal() or int(version) > FORMAT:
         raise ValueError(
-            f"{path} has format version {version}, from a newer release of nbtrain. Upgrade nbtrain."
+            f"{path} has format version {version}, from a newer release. Upgrade nbtrain."
         )
     return _from_host(str(path), shapes, file.get_tensor)
 

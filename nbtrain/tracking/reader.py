@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 import threading
 from collections.abc import Container, Iterable, Iterator
@@ -93,11 +94,11 @@ class Reader:
                 raise KeyError(f"{key!r} is a number. Read it with run.history({key!r}).")
             known = offer(key, (name for _, name in self._pictured()))
             raise KeyError(f"No tensor is named {key!r}. {known}")
-        if step is not None and step not in kinds:
-            nearest = sorted(sorted(kinds, key=lambda at: abs(at - step))[:6])
+        wanted = max(kinds) if step is None else operator.index(step)
+        if wanted not in kinds:
+            nearest = sorted(sorted(kinds, key=lambda at: abs(at - wanted))[:6])
             raise KeyError(f"{key!r} was not stored at step {step}. The nearest are {nearest}.")
-        step = max(kinds) if step is None else step
-        return self.tensor(kinds[step], key, step)
+        return self.tensor(kinds[wanted], key, wanted)
 
     def since(self, count: int, kinds: Container[str]) -> tuple[int, Iterator[Record]]:
         """The number of records so far, and those of some kinds after the first `count`."""

@@ -1,4 +1,4 @@
-"""The checkpoint folders of a run: which are whole, and which to keep. Their contents are opaque."""
+"""The checkpoint folders of a run: which are whole, and which to keep. It never looks inside."""
 
 from __future__ import annotations
 

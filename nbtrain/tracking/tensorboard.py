@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import numpy as np
+from google_crc32c import value as crc32c
 
 from nbtrain.tracking import config, frames, images, protos, records
 from nbtrain.tracking.inbox import PROTO
@@ -122,7 +123,7 @@ def _scalars(tag: str, steps: np.ndarray, values: np.ndarray) -> bytes:
     rows[:, 22] &= 0x01
     rows[:, -8:-4] = np.ascontiguousarray(values).view(np.uint8).reshape(-1, 4)
     payloads = np.ascontiguousarray(rows[:, 12:-4]).view(f"V{size}").ravel().tolist()
-    checks = frames.mask(np.fromiter(map(frames.crc32c, payloads), np.uint32, len(steps)))
+    checks = frames.mask(np.fromiter(map(crc32c, payloads), np.uint32, len(steps)))
     rows[:, -4:] = checks.view(np.uint8).reshape(-1, 4)
     return rows.tobytes()
 

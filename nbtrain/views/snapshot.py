@@ -1,4 +1,4 @@
-"""What every view shows: one bounded picture of some runs. labextension/src/snapshot.ts mirrors it."""
+"""What every view shows: a bounded picture of some runs. See labextension/src/snapshot.ts."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class Subject:
 
     def snapshot(
         self, budget: int = LIVE_BYTES, query: Query = Query(), *, paths: bool = True
-    ) -> Snapshot:  # noqa: B008
+    ) -> Snapshot:
         """The runs as last updated, in about `budget` bytes, however long they are."""
         boards = [f.between(*query.steps) if query.steps else f.board for f in self.followers]
         share = budget // max(1, sum(bool(board.lines) for board in boards))
@@ -261,7 +261,7 @@ def _series(
         spread, _ = rows.band.thinned(limit if means is None else limit // 2)
         band = Band(spread.high_step, spread.low, spread.high)
     known = line.count, line.last_value, (line.first, line.last)
-    return Series(key, *chart, *known, steps, values, means, *marks.T, band)
+    return Series(key, *chart, *known, steps, values, means, marks[:, 0], marks[:, 1], band)
 
 
 def _column(key: str, group: str, rows: ReplicaRows, limit: int) -> ReplicaColumn:

@@ -24,6 +24,10 @@ def _starts(steps: np.ndarray, width: int) -> np.ndarray:
     return np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]])[: len(ids)])
 
 
+def _evenly(count: int, limit: int) -> np.ndarray:
+    return np.arange(min(count, limit)) * count // max(1, min(count, limit))
+
+
 class Buckets(NamedTuple):
     low_step: np.ndarray
     low: np.ndarray
@@ -36,8 +40,10 @@ class Buckets(NamedTuple):
     def of(cls, steps: np.ndarray, low: np.ndarray, high: np.ndarray) -> Buckets:
         return cls(steps, low, steps, high, low, np.ones(len(steps)))
 
-    def merged(self, width: int) -> Buckets:
-        starts = _starts(self.low_step, width)
+    def by_width(self, width: int) -> Buckets:
+        return self.merged(_starts(self.low_step, width))
+
+    def merged(self, starts: np.ndarray) -> Buckets:
         if len(starts) == len(self.low):
             return self
         sizes = np.diff(starts, append=len(self.low))
@@ -74,16 +80,23 @@ class Line:
             kinds = np.sign(np.nan_to_num(high[~finite])).astype(np.int64)
             self.marks = np.concatenate([self.marks, np.stack([steps[~finite], kinds], axis=1)])
             steps, low, high = steps[finite], low[finite], high[finite]
-        new = Buckets.of(steps, low, high).merged(self._width_for(self._limit))
-        self.buckets = Buckets(*map(np.concatenate, zip(self.buckets, new, strict=True)))
-        self.buckets, self.marks = self.thinned(self._limit)
+        width = self._width_for(self._limit)
+        new = Buckets.of(steps, low, high).by_width(width)
+        both = Buckets(*map(np.concatenate, zip(self.buckets, new, strict=True)))
+        self.buckets, self.marks = both.by_width(width), self._marks_by(width)
 
     def thinned(self, limit: int) -> tuple[Buckets, np.ndarray]:
-        width, marks = self._width_for(limit), self.marks
-        if len(marks) and width > 1:
-            _, firsts = np.unique(marks[:, 0] // width * 3 + marks[:, 1], return_index=True)
-            marks = marks[np.sort(firsts)]
-        return self.buckets.merged(width), marks
+        """Every long series gives the same number of buckets, so a frame's size stays the same."""
+        if self.count <= min(limit, self._limit):
+            return self.buckets, self.marks
+        starts = _evenly(len(self.buckets.low), min(limit, self._limit // 2 - 1))
+        return self.buckets.merged(starts), self._marks_by(self._width_for(limit))
+
+    def _marks_by(self, width: int) -> np.ndarray:
+        if not len(self.marks) or width == 1:
+            return self.marks
+        _, firsts = np.unique(self.marks[:, 0] // width * 3 + self.marks[:, 1], return_index=True)
+        return self.marks[np.sort(firsts)]
 
     def _width_for(self, limit: int) -> int:
         return 1 if self.count <= limit else _width(self.first, self.last, limit)
@@ -126,14 +139,16 @@ class ReplicaRows:
 
     def thinned(self, limit: int) -> Record:
         assert self._kept is not None
-        return self._choose(self._kept, limit, 1)
+        long = self.band.count > self._limit
+        return self._choose(self._kept, min(limit, self._limit // 2 - 1) if long else limit, 1)
 
     def _choose(self, kept: Record, limit: int, recent: int) -> Record:
         if self.band.count <= limit:
             return kept
         # Keys that share their steps keep the same rows, so a table's row has all its columns.
         chosen = np.zeros(len(kept.steps), bool)
-        chosen[_starts(kept.steps, _width(self.band.first, self.band.last, limit))] = True
+        spaced = _starts(kept.steps, _width(self.band.first, self.band.last, self._limit))
+        chosen[spaced[_evenly(len(spaced), limit)]] = True
         chosen[-recent:] = True
         if len(highs := self.band.buckets.high):
             rise = highs - np.minimum(

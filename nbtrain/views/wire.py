@@ -1,4 +1,4 @@
-"""A snapshot as bytes: the length of a JSON text, that text, and then the arrays that it refers to."""
+"""A snapshot as bytes: the length of a JSON text, that text, and the arrays that it refers to."""
 
 from __future__ import annotations
 

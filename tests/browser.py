@@ -1,0 +1,124 @@
+"""Chromium, and a real Jupyter server on loopback."""
+
+import contextlib
+import json
+import shutil
+import sys
+import urllib.request
+from pathlib import Path
+from textwrap import dedent
+
+from tests import support
+
+TOKEN = "test-token"
+HOSTILE = "<img src=x onerror=f()>"
+
+
+@contextlib.contextmanager
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    support.need(path, "Chromium on the PATH")
+    support.need_module("playwright")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=90_000)
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=quiet)
+        yield browser
+        browser.close()
+
+
+class Server:
+    def __init__(self, root, port):
+        self.root, self.url = root, f"http://127.0.0.1:{port}"
+
+    def request(self, route, body=None, token=TOKEN):
+        """The status and the body."""
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Authorization": f"token {token}"} if token else {}
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(self.url + route, data, headers)
+            ) as reply:
+                return reply.status, reply.read()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read()
+        except OSError:
+            return None, b""
+
+    def open(self, page, name, cells=None, app="lab"):
+        """Open a notebook, written first if `cells` are given, and wait for its kernel."""
+        if cells is not None:
+            write_notebook(self.root / name, cells)
+        where = f"lab/workspaces/{Path(name).stem}/tree" if app == "lab" else "notebooks"
+        page.goto(f"{self.url}/{where}/{name}?token={TOKEN}")
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+        )
+
+    def shut_down_kernels(self):
+        for session in json.loads(self.request("/api/sessions")[1]):
+            url, headers = (
+                f"{self.url}/api/sessions/{session['id']}",
+                {"Authorization": f"token {TOKEN}"},
+            )
+            urllib.request.urlopen(
+                urllib.request.Request(url, None, headers, method="DELETE")
+            ).close()
+
+
+def command(page, name, **arguments):
+    page.evaluate(
+        "([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments]
+    )
+
+
+def write_notebook(path, cells):
+    import nbformat
+
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(dedent(cell).strip()) for cell in cells],
+        metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+    )
+    nbformat.write(notebook, path)
+
+
+@contextlib.contextmanager
+def jupyter(folder, *, app="lab", python=sys.executable, env=None):
+    """It keeps all its state in `folder`, and serves `folder / "root"`."""
+    support.need_module("jupyterlab")
+    root, port = folder / "root", support.free_port()
+    root.mkdir(exist_ok=True)
+    places = {
+        name: str(folder / name)
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
+    }
+    settings = folder / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True, exist_ok=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    options = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+        f"--IdentityProvider.token={TOKEN}",
+        f"--ServerApp.root_dir={root}",
+        "--expose-app-in-browser",
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    module = {"lab": "jupyterlab", "notebook": "notebook"}[app]
+    env = places | {"NBTRAIN_DISPLAY": "auto"} | (env or {})
+    with (
+        (folder / "server.log").open("w") as log,
+        support.process([python, "-m", module, *options], env=env, stdout=log) as child,
+    ):
+        server = Server(root, port)
+        support.eventually(lambda: server.request("/api/status")[0] == 200)
+        try:
+            yield server
+        finally:
+            child.terminate()  # unlike a kill, this ends its kernels too
+            child.wait(30)

@@ -1,0 +1,59 @@
+import os
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA compiles, as JAX itself reports them."""
+    import jax.monitoring
+
+    names = []
+
+    def listen(event, duration, fun_name="", **details):
+        if event.endswith("backend_compile_duration") and listening:
+            names.append(fun_name)
+
+    listening = True
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    listening = False
+
+
+@pytest.fixture
+def fashion_mnist():
+    from nbtrain.datasets import _fashion, fashion_mnist
+    from tests.support import need
+
+    need(os.path.exists(_fashion.DEBIAN), "Debian's dataset-fashion-mnist")
+    return fashion_mnist()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.browser import chromium
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """A page that fails its test if a user's text has run as a script."""
+    context = browser.new_context(viewport={"width": 1300, "height": 1100})
+    context.set_default_timeout(90_000)
+    context.expose_function("f", lambda: ran.append(True))
+    ran = []
+    yield context.new_page()
+    context.close()
+    assert not ran

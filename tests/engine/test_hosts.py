@@ -1,0 +1,117 @@
+"""Two processes of four devices, joined on loopback."""
+
+import contextlib
+import signal
+
+import numpy as np
+import pytest
+
+import nbtrain
+from tests import jobs
+from tests.support import eventually, free_port, read_until, script
+
+JOB = """
+    import sys, time
+    import jax
+    rank, port, task = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=20, shutdown_timeout_seconds=20,
+    )
+    import numpy as np, nbtrain
+    from tests import jobs
+
+    data = nbtrain.Arrays(jobs.rows(147), 64, shuffle=True)
+
+    def make(name, **options):
+        return jobs.net_trainer(8, noisy=True, name=name, resume=True, **options)
+
+    def own_rows():
+        for batch in data:
+            half = (len(batch["y"]) + 1) // 2
+            yield {key: x[half:] if rank else x[:half] for key, x in batch.items()}
+        if rank == 0:
+            yield batch  # the other has run out, so this one is never used
+
+    if task == "match":
+        make("arrays").fit(data, epochs=2, eval_data=data)
+        trainer = make("iterable", fsdp=True)
+        trainer.fit(own_rows, epochs=1, eval_data=own_rows)
+        trainer.export("hosts.safetensors")
+        assert (trainer.predict(data, lambda model, batch: batch["y"]) == jobs.rows(147)["y"]).all()
+    elif task == "finish":
+        make("hit").fit(data, max_steps=60)
+        make("whole").fit(data, max_steps=60)
+    else:
+        def pause(trainer):
+            if trainer.step == 20:
+                print("at 20")
+                sys.stdin.readline()
+
+        make("hit").fit(data, max_steps=60, save_every=15, callbacks=[nbtrain.Every(10, pause)])
+"""
+
+
+@contextlib.contextmanager
+def pair(task):
+    jobs.mesh(8)
+    options, port = {"env": {"JAX_NUM_CPU_DEVICES": "4"}, "stdin": -1}, free_port()
+    with script(JOB, 0, port, task, **options) as a, script(JOB, 1, port, task, **options) as b:
+        yield a, b
+
+
+def complete(task):
+    with pair(task) as children:
+        for child in children:
+            output = child.communicate(timeout=240)[0]
+            assert child.returncode == 0, output
+
+
+def weights(source):
+    model = jobs.Net(noisy=True)
+    nbtrain.load(model, source)
+    return model
+
+
+def test_two_processes_match_one():
+    complete("match")
+    runs, data = nbtrain.runs(), nbtrain.Arrays(jobs.rows(147), 64, shuffle=True)
+    assert [run.name for run in runs] == ["arrays", "iterable"]
+    for run, epochs in zip(runs, (2, 1), strict=True):
+        one = jobs.net_trainer(8, noisy=True).fit(data, epochs=epochs, eval_data=data)
+        np.testing.assert_allclose(run.history(), one.history(), rtol=1e-4)
+        np.testing.assert_allclose(run.replicas("loss"), one.replicas("loss"), rtol=1e-3)
+        jobs.assert_close(weights(run), weights(one))
+    jobs.assert_same_bits(weights("hosts.safetensors"), weights(runs["iterable"]))
+
+
+@pytest.mark.parametrize(
+    ("blow", "rank"),
+    [
+        (signal.SIGTERM, 1),
+        pytest.param(signal.SIGTERM, 0, marks=pytest.mark.heavy),
+        pytest.param(signal.SIGKILL, 1, marks=pytest.mark.heavy),
+        pytest.param(signal.SIGKILL, 0, marks=pytest.mark.heavy),
+    ],
+)
+def test_a_signal_to_one_ends_both_and_they_resume(blow, rank):
+    with pair("hit") as children:
+        for child in children:
+            read_until(child, "at 20")
+        eventually(lambda: (nbtrain.Run("runs/hit").path / "state/15").exists())
+        children[rank].send_signal(blow)
+        for child in children:
+            with contextlib.suppress(BrokenPipeError):
+                child.stdin.write("\n")
+                child.stdin.close()
+        codes = [child.wait(120) for child in children]
+    run = nbtrain.Run("runs/hit")
+    if blow == signal.SIGTERM:
+        assert (codes, run.status, run.step) == ([-blow] * 2, "stopped", 20)
+    else:
+        assert all(codes) and run.status in ("failed", "crashed")
+    complete("finish")
+    assert run.history().equals(nbtrain.Run("runs/whole").history())
+    jobs.assert_same_bits(weights(run), weights("runs/whole"))

@@ -1,0 +1,105 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := -m pytest -n 2 --dist worksteal
+BUILT := nbtrain/views/dashboard.js nbtrain/jupyter/labextension
+SHIPPED := pyproject.toml $(wildcard nbtrain/jupyter/labextension/static/*)
+# The Python that Colab has, where this machine has it too.
+COLAB_PYTHON ?= $(shell for p in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python $(PYTHON); do \
+	$$p -c "" 2>/dev/null && echo $$p && break; done)
+
+.PHONY: demo lab test lint front-end check-front-end test-colab test-all bench notebooks screenshots
+
+demo: .venv/.base
+	@PATH="$(CURDIR)/$(BIN):$$PATH" nbtrain demo
+	@echo "  (after: source .venv/bin/activate). For the live dashboard: make lab"
+
+lab: .venv/.lab
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab notebooks/quickstart.ipynb --ServerApp.root_dir=.
+
+test: .venv/.test lint check-front-end
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+front-end: labextension/node_modules/.package-lock.json
+	cd labextension && npm run --silent check && npm run --silent build
+
+# Builds again, and fails if that changes the committed files.
+check-front-end:
+	@if command -v npm >/dev/null; then \
+		before=$$(find $(BUILT) -type f | sort | xargs cksum) && $(MAKE) --no-print-directory front-end && \
+		{ [ "$$before" = "$$(find $(BUILT) -type f | sort | xargs cksum)" ] || \
+		{ echo "The built front end was out of date. Commit the new files."; exit 1; }; }; \
+	elif [ "$$CI" = true ]; then echo "The front end's checks need Node."; exit 1; \
+	else echo "Skipped the front end's checks: they need Node."; fi
+
+# The core, under the oldest versions that are supported.
+test-colab: .venv-colab/.ready
+	.venv-colab/bin/python $(PYTEST) tests/engine/test_exactness.py tests/engine/test_sharding.py \
+		tests/test_formats.py tests/tracking/test_queries.py -k "not fashion and not schedule"
+
+test-all: test .venv/.heavy .venv-colab/.ready .venv-widgets7/.ready .venv-tpu/.ready
+	$(BIN)/python -m pytest -m heavy
+	JAX_NUM_CPU_DEVICES=1 $(BIN)/python $(PYTEST) tests/engine
+	CI= .venv-colab/bin/python $(PYTEST) tests/engine tests/tracking
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks
+
+# Runs the notebooks again, and stores the outputs that nbval compares.
+notebooks: .venv/.heavy
+	$(BIN)/python -m tests.record_notebooks
+
+screenshots: .venv/.test
+	$(BIN)/python -m tests.screenshots
+
+# $(1): the environment, $(2): its Python. Dependency groups need pip 25.1.
+define environment
+	@$(2) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbtrain needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	test -x $(1)/bin/pip || $(2) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet "pip>=25.1"
+endef
+
+.venv/.base: $(SHIPPED)
+	$(call environment,.venv,$(PYTHON))
+	$(BIN)/pip install --quiet -e .
+	@touch $@
+
+.venv/.lab: .venv/.base
+	$(BIN)/pip install --quiet -e ".[lab]"
+	@touch $@
+
+# PyTorch is only there to be tested against, so its large CUDA build is never taken.
+.venv/.test: .venv/.lab
+	$(BIN)/pip install --quiet --group test
+	$(BIN)/python -m tests.install_torch
+	@touch $@
+
+.venv/.heavy .venv/.bench: .venv/.%: .venv/.test
+	$(BIN)/pip install --quiet --group $*
+	@touch $@
+
+.venv-colab/.ready: pyproject.toml colab-pins.txt
+	$(call environment,.venv-colab,$(COLAB_PYTHON))
+	.venv-colab/bin/pip install --quiet -c colab-pins.txt -e . --group core-test grain tensorboard
+	@touch $@
+
+.venv-widgets7/.ready: pyproject.toml colab-pins.txt
+	$(call environment,.venv-widgets7,$(PYTHON))
+	.venv-widgets7/bin/pip install --quiet -c colab-pins.txt -e . "jupyterlab<4" "jupyterlab_widgets<2"
+	rm -rf .venv-widgets7/share/jupyter/labextensions/nbtrain
+	@touch $@
+
+# libtpu asks the cloud's metadata address for settings once JAX starts. Only tests/heavy/test_tpu.py
+# runs this environment, and without a network.
+.venv-tpu/.ready: pyproject.toml
+	$(call environment,.venv-tpu,$(COLAB_PYTHON))
+	.venv-tpu/bin/pip install --quiet -e . "jax[tpu]"
+	@touch $@
+
+labextension/node_modules/.package-lock.json: labextension/package-lock.json
+	cd labextension && npm ci --silent --ignore-scripts

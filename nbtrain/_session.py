@@ -55,7 +55,7 @@ class Session:
         self.control = Control()
         self._trainer: Trainer | None = None  # only while the fit runs, so that there is no cycle
         self._engine, self._keeper, self._request = engine, keeper, request
-        self._display = displays.Display()
+        self._display: displays.Display | None = None
         self._has_reader = request.has_reader
         self._phase_before_compiling = ""
 
@@ -84,7 +84,8 @@ class Session:
                         self._take_assignments()
         finally:
             self._trainer = None
-            self._display.close()
+            if self._display is not None:
+                self._display.close()
         self._raise_what_ended_it(event.step)
         if self._has_reader:
             yield event
@@ -105,8 +106,6 @@ class Session:
                     recorder.record(event)
                 if isinstance(event, events.End):
                     status = event.status
-                elif isinstance(event, events.Start) and writer is not None:
-                    self._display = displays.open_display(request.display, keeper.run._store)
                 if not isinstance(event, events._Summaries | events.End):
                     self._call_back(event)
                     yield event
@@ -208,13 +207,16 @@ class Session:
 
     # What the loop asks of its owner.
 
-    def while_busy(self) -> None:
-        self._display.tick()
+    def while_busy(self, *, urgent: bool = False) -> None:
+        if self._display is None:  # only now, so that opening it overlaps with the device's work
+            mode = "none" if self._keeper.writer is None else self._request.display
+            self._display = displays.open_display(mode, self._keeper.run._store)
+        self._display.tick(urgent=urgent)
 
     def phase(self, name: str) -> None:
         if (writer := self._keeper.writer) is not None:
             writer.manifest.progress.phase = name
-            self._display.tick(urgent=name == "compiling")
+            self.while_busy(urgent=name == "compiling")
 
     def wants_save(self, *, ending: bool) -> bool:
         return self._keeper.saver.is_due(ending=ending)

@@ -20,15 +20,12 @@ SETUP = """
         model, config = Classifier(nnx.Rngs(0)), {"lr": lr, "width": 128}
         return nbtrain.Trainer(model, optax.adam(lr), loss_fn, name=name, config=config, **options)
 
-    def eval_fn(model, batch):
-        return loss_fn(model, batch)
-
     def train_fn(model, batch):
         loss, metrics = loss_fn(model, batch)
         return loss, {"accuracy": metrics["accuracy"]}
 
     model, optimizer = Classifier(nnx.Rngs(0)), optax.adam(3e-4)
-    trainer = nbtrain.Trainer(model, optimizer, train_fn, eval_fn=eval_fn, name="digits")
+    trainer = nbtrain.Trainer(model, optimizer, train_fn, eval_fn=loss_fn, name="digits")
 """
 FIT = "run = trainer.fit(data, epochs=120, eval_data=held_out, save_every=500)"
 FAULTS = """

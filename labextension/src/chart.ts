@@ -84,12 +84,13 @@ export class Chart {
     if (x !== null && this.plot) this.rule.style.left = `${this.plot.valToPos(x, "x")}px`;
     const step = x === null || !this.lines[0] ? null : toStep(this.lines[0], x, this.view.time);
     write(this.at, step === null ? "" : `step ${whole(step)}`);
-    const entries = this.lines.slice(0, this.lines.length > LEGEND_ENTRIES ? 0 : undefined);
+    const entries = this.lines.length > LEGEND_ENTRIES ? [] : this.lines;
+    const named = entries.length <= 3 && entries.every(({ label }) => label.length <= 10);
     arrange(
       this.legend,
       entries.map((line) => {
-        const label = line.label === "train" && entries.length === 1 ? "" : `${line.label} `;
-        const value = h("b", number(valueAt(line, x, this.view.time)));
+        const label = named && (line.label !== "train" || entries.length > 1) ? line.label : "";
+        const value = h("b", number(valueAt(line, x, this.view.time), entries.length > 2 ? 3 : 4));
         return set(h("span", swatch(line.style), h("span", label), value), { title: line.label });
       }),
     );

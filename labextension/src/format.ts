@@ -13,6 +13,15 @@ export function number(value: number, digits = 4): string {
   return size < 1e-4 ? value.toExponential(digits - 1) : value.toPrecision(digits);
 }
 
+/** Writes a column's values with one number of decimals, so that they compare at a glance. */
+export function aligned(values: number[]): (value: number) => string {
+  const sizes = values.map(Math.abs).filter((size) => size > 0 && size < Infinity);
+  const usual = sizes.sort((a, b) => a - b)[sizes.length >> 1] ?? 1;
+  if (sizes.every(Number.isInteger) || usual < 1e-3 || usual >= 1000) return number;
+  const decimals = usual <= 1 ? (usual < 0.01 ? 5 : 4) : 3 - Math.floor(Math.log10(usual));
+  return (value) => (Math.abs(value) < 1e5 ? value.toFixed(decimals) : number(value));
+}
+
 export function short(value: number): string {
   const power = Math.floor(Math.log10(Math.abs(value) / 0.9995) / 3);
   if (!Number.isFinite(power) || power < -1 || power > 5) return tick(value, 2);

@@ -100,5 +100,5 @@ function shares({ seconds, device_seconds, data_seconds }: Progress): string {
   const total = Math.max(seconds, device_seconds + data_seconds);
   if (!total) return "–";
   const [device, data] = [device_seconds, data_seconds].map((s) => Math.round((100 * s) / total));
-  return `device ${device}% · data wait ${data}% · other ${Math.max(0, 100 - device! - data!)}%`;
+  return `device ${device}% · data ${data}% · other ${Math.max(0, 100 - device! - data!)}%`;
 }

@@ -2,7 +2,7 @@
 
 import { nearest } from "./curves";
 import { arrange, h, set, write } from "./dom";
-import { number, whole } from "./format";
+import { aligned, whole } from "./format";
 import type { ReplicaColumn, RunView } from "./snapshot";
 
 const SIGNS = { high: "▲", low: "▼", "not finite": "!" };
@@ -63,7 +63,7 @@ export class Replicas {
           !!cell && !Number.isFinite(value) && (!Number.isNaN(value) || Number.isNaN(cell.overall));
         if (broken || reasons[c] === "not finite") reasons[c] = broken ? "not finite" : undefined;
         if (!cell || (Number.isNaN(value) && !broken)) return cell ? "–" : "·";
-        return (reasons[c] ? `${SIGNS[reasons[c]]} ` : "") + number(value);
+        return (reasons[c] ? `${SIGNS[reasons[c]]} ` : "") + cell.format(value);
       });
       fill(row, "td", [
         `${r}`,
@@ -84,7 +84,7 @@ export class Replicas {
     fill(this.foot, "td", [
       "all",
       "",
-      ...cells.map((cell) => (cell ? number(cell.overall) : "·")),
+      ...cells.map((cell) => (cell ? cell.format(cell.overall) : "·")),
       ...extra.map(() => ""),
     ]);
 
@@ -97,7 +97,7 @@ export class Replicas {
         `${count} replicas${stray.size ? `; ${stray.size} standing out, listed first` : ""}.`,
       );
     if (cells.includes(null)) notes.push("· was thinned out here.");
-    write(this.note, notes.join(" "));
+    write(this.note, notes.join("\n"));
   }
 }
 
@@ -120,7 +120,8 @@ function values(column: ReplicaColumn, step: number) {
   if (column.steps[i] !== step) return null;
   const replicas = column.values.subarray(i * width(column), (i + 1) * width(column));
   const largest = Math.max(...Array.from(replicas, Math.abs).filter(Number.isFinite));
-  return { replicas, largest, overall: column.overall[i]! };
+  const overall = column.overall[i]!;
+  return { replicas, largest, overall, format: aligned([...replicas, overall]) };
 }
 
 function fill(row: HTMLElement, tag: "th" | "td", texts: string[]): void {

@@ -122,7 +122,7 @@ function heat(values: number[], columns: number, largest: number): HTMLElement {
     if (labelled && !column) grid.append(h("i", `${row}`));
     const text =
       Number.isInteger(value) || Math.abs(value) >= 10
-        ? short(value)
+        ? short(Math.abs(value) < 1000 ? value : Number(value.toPrecision(2)))
         : number(Number(value.toFixed(2)), 2);
     const cell = h("span", labelled || !Number.isFinite(value) ? text : "");
     const strength = Math.sqrt(Math.abs(value) / largest) * (labelled ? 62 : 100);

@@ -18,6 +18,9 @@ from nbtrain.engine.layout import Layout, put
 # weigh on a short step. Larger ones are gathered step by step, which needs no second copy.
 _DEALT_BATCH_BYTES = 64 * 2**10
 _DEALT_BYTES = 64 * 2**20
+# Short passes are dealt several at a time, or the dispatch would weigh on them.
+_DEALT_STEPS = 512
+_PASS_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # draws between passes, as in `PCG64.jumped`
 
 
 class Arrays:
@@ -84,14 +87,21 @@ class Arrays:
             "drop_remainder": self._drop_remainder,
         }
 
-    def _order(self, number: int) -> np.ndarray:
-        order = np.arange(self._rows, dtype=np.int64)
-        if self._shuffle:  # numpy keeps RandomState's algorithms the same in every release
-            np.random.RandomState(np.random.PCG64([self._seed, number])).shuffle(order)
-        return order
+    def _orders(self, first: int, count: int) -> np.ndarray:
+        """The order of the rows in some passes, `[count, rows]`."""
+        orders = np.tile(np.arange(self._rows, dtype=np.int64), (count, 1))
+        if self._shuffle:
+            bits = np.random.PCG64(self._seed)
+            # numpy keeps RandomState's algorithms the same in every release.
+            start, random = bits.state, np.random.RandomState(bits)
+            for number, order in enumerate(orders, first):
+                bits.state = start
+                bits.advance(number * _PASS_STRIDE % 2**128)
+                random.shuffle(order)
+        return orders
 
     def _batches(self, number: int, first: int) -> Iterator[Any]:
-        order, size = self._order(number), self._batch_size
+        order, size = self._orders(number, 1)[0], self._batch_size
         for start in range(first * size, len(self) * size, size):
             rows = order[start : start + size]
             yield self._whole.treedef.unflatten([leaf[rows] for leaf in self._leaves])
@@ -104,47 +114,60 @@ class Arrays:
 
 
 class ResidentFeed:
-    """Feeds an `Arrays` that lies on the devices. Only row numbers travel, once for each pass."""
+    """Feeds an `Arrays` that lies on the devices. Only row numbers travel."""
 
     one_shot = holds_batches = False
 
     def __init__(self, data: Arrays, layout: Layout) -> None:
         self.data = data
-        self.length: int | None = len(data)
+        self.length = len(data)
         self.passes = self.index = 0
         self._layout = layout
         self._dealt: tuple[int, list[list[Any]]] | None = None
         whole = data._whole
         full, rest = divmod(data._rows, data._batch_size)
-        self._forms = [
-            whole._replace(shapes=tuple((rows, *s[1:]) for s in whole.shapes), capacity=count)
-            for count, rows in ((full, data._batch_size), (len(data) - full, rest))
-            if count
+        # A pass is its full batches, and then perhaps a short one: their counts and their rows.
+        self._parts = [
+            part for part in ((full, data._batch_size), (len(data) - full, rest)) if part[0]
         ]
-        small = self._forms[0].batch_bytes <= _DEALT_BATCH_BYTES * layout.num_replicas
-        if not (small and whole.batch_bytes <= _DEALT_BYTES):
-            self._forms = [form._replace(pool_rows=data._rows) for form in self._forms]
+        small = (
+            whole.batch_bytes * self._parts[0][1]
+            <= _DEALT_BATCH_BYTES * layout.num_replicas * data._rows
+        )
+        dealt = small and whole.batch_bytes <= _DEALT_BYTES
+        roomy = min(16, _DEALT_STEPS // len(data), _DEALT_BYTES // max(1, whole.batch_bytes))
+        self._passes_per_deal = max(1, roomy) if data._shuffle else 1
+        self._forms = [
+            whole._replace(
+                shapes=tuple((rows, *shape[1:]) for shape in whole.shapes),
+                capacity=count * self._passes_per_deal,
+                pool_rows=None if dealt else data._rows,
+            )
+            for count, rows in self._parts
+        ]
 
     @staticmethod
     def fits(data: Arrays, layout: Layout) -> bool:
         return data._whole.batch_bytes <= layout.room_for_data() and data._rows < 2**31
 
     def form(self) -> Form | None:
-        return None if self.at_end() else self._forms[self.index >= self._forms[0].capacity]
+        return None if self.at_end() else self._forms[self.index >= self._parts[0][0]]
 
     def peek(self, limit: int, give_up: Any = None) -> Block | None:
         if self.at_end():
             return None
-        which = int(self.index >= self._forms[0].capacity)
-        form, start = self._forms[which], self.index - which * self._forms[0].capacity
+        which = int(self.index >= self._parts[0][0])
+        form, count = self._forms[which], self._parts[which][0]
+        done = self.index - which * self._parts[0][0]
+        start = self.passes % self._passes_per_deal * count + done
         pool = [] if form.pool_rows is None else self._pool()
-        return Block(form, self._stacks()[which], pool, start, min(limit, form.capacity - start))
+        return Block(form, self._stacks()[which], pool, start, min(limit, count - done))
 
     def advance(self, count: int) -> None:
         self.index += count
 
     def at_end(self) -> bool:
-        return self.index >= len(self.data)
+        return self.index >= self.length
 
     def prefetch(self, count: int, give_up: Any) -> bool:
         self._stacks()
@@ -166,17 +189,16 @@ class ResidentFeed:
         return data._pools[layout.mesh]
 
     def _stacks(self) -> list[list[Any]]:
-        number = self.passes if self.data._shuffle else 0
+        several = self._passes_per_deal
+        number = self.passes - self.passes % several if self.data._shuffle else 0
         if self._dealt is None or self._dealt[0] != number:
             layout, self._dealt = self._layout, None
-            order = self.data._order(number).astype(np.int32)
-            tables, used = [], 0
-            for form in self._forms:
-                table = np.zeros((form.capacity, layout.padded(form.rows)), np.int32)
-                size = form.capacity * form.rows
-                table[:, : form.rows] = order[used : used + size].reshape(-1, form.rows)
+            orders, tables = self.data._orders(number, several), []
+            for count, size in self._parts:
+                table = np.zeros((several * count, layout.padded(size)), np.int32)
+                table[:, :size] = orders[:, : count * size].reshape(-1, size)
                 tables.append(table)
-                used += size
+                orders = orders[:, count * size :]
             rows = layout.by_rows(1)
             if self._forms[0].pool_rows is not None:
                 stacks = [[put(table, rows)] for table in tables]

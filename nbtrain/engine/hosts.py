@@ -51,8 +51,6 @@ def from_first(function: Callable[[], Any]) -> Any:
 
 def to_numpy(array: Any) -> np.ndarray:
     """An array's whole value, also when other processes hold some of it."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
+    if not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated:
         array = multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)

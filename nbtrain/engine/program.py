@@ -50,6 +50,8 @@ class Program:
         self._weighted = [
             i for i, mean in enumerate(self.means.values()) if mean.weight is not None
         ]
+        self._scaled = [(i, m.scale) for i, m in enumerate(self.means.values()) if m.scale != 1]
+        self.names = {name: bool(mean.total.shape) for name, mean in self.means.items()}
         self._dtype = np.result_type(np.float32, *(m.total.dtype for m in self.means.values()))
         self.stepwise = layout.platform == "cpu" and self.step.has_convolution()
         each = [one.x for one in self.tensors.values() if one.reduce == "each"]
@@ -73,21 +75,22 @@ class Program:
             others = [structs[i] for i in self.unwritten]
             self.compiled = chunk.lower(written, others, stack, pool, self.carried, where).compile()
 
-    def unpack(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sums and weights, `[metrics, replicas, steps]` in float64, from the steps' table."""
-        scales, counts = self._constants
-        columns = table.transpose(2, 1, 0)
-        weights = counts.repeat(len(table), axis=2)
-        if self._weighted:
-            weights[self._weighted] = columns[len(self.means) :]
-        return np.multiply(columns[: len(self.means)], scales, order="C"), weights
-
     @functools.cached_property
-    def _constants(self) -> tuple[np.ndarray, np.ndarray]:
+    def counts(self) -> np.ndarray:
+        """The weights that are known before the step, `[metrics, replicas, 1]`."""
         counts = np.zeros((len(self.means), self._layout.num_replicas, 1))
         for row, mean in zip(counts, self.means.values(), strict=True):
             row[: len(mean.counts), 0] = mean.counts
-        return np.array([m.scale for m in self.means.values()], float).reshape(-1, 1, 1), counts
+        return counts
+
+    def unpack(self, table: np.ndarray, into: np.ndarray) -> None:
+        """Turn the steps' table into sums and weights, `[2, metrics, replicas, steps]`."""
+        columns = table.T
+        into[0], into[1] = columns[: len(self.means)], self.counts
+        for i, scale in self._scaled:
+            into[0, i] *= scale
+        if self._weighted:
+            into[1, self._weighted] = columns[len(self.means) :]
 
     def _chunk(
         self, written: Any, others: Any, stack: Any, pool: Any, carried: Any, where: Any

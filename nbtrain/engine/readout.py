@@ -7,17 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from nbtrain.engine.runner import Launch, check_same_shape
 
 
-def _add_up(values: np.ndarray, axis: int) -> np.ndarray:
+def _add_up(values: np.ndarray, axis: Literal[2, -1]) -> np.ndarray:
     if values.shape[axis] > 1:
         values = np.add.accumulate(values, axis=axis)  # np.sum picks its order by the shape
-    return values.take(-1, axis=axis)
+    return values[..., -1] if axis == -1 else values[:, :, -1]
 
 
 @dataclass(frozen=True)
@@ -70,29 +70,28 @@ class Readout:
 
 
 def _ratio(pairs: np.ndarray) -> np.ndarray:
-    """Sums over weights. No weight gives NaN."""
-    return np.asarray(pairs[0] / np.where(pairs[1] == 0, np.nan, pairs[1]))
+    """Sums over weights. No weight gives NaN, as 0 / 0."""
+    return pairs[0] / pairs[1]
 
 
 def read(launches: Sequence[Launch]) -> Readout:
-    names: dict[str, bool] = {}
+    names = launches[0].program.names
     for launch in launches:
         launch.fetch()
-    for program in dict.fromkeys(launch.program for launch in launches):
-        for name, mean in program.means.items():
-            names[name] = names.get(name, True) and bool(mean.total.shape)
-    counts = [launch.count for launch in launches]
-    table = launches[0].table
-    by_replica = np.zeros((2, len(names), table.shape[1], sum(counts)))
-    order, start = list(names), 0
+        if (own := launch.program.names) != names:
+            names = {name: names.get(name, True) and own.get(name, True) for name in names | own}
+    table, start = launches[0].table, 0
+    rows = np.empty(sum(launch.count for launch in launches), np.int64)
+    by_replica = np.zeros((2, len(names), table.shape[1], len(rows)))
     for launch in launches:
-        # A metric that only some forms of batch have gets no weight in the others.
-        own = list(launch.program.means)
-        where = slice(None) if own == order else [order.index(name) for name in own]
-        part = by_replica[..., start : start + launch.count]
-        part[0, where], part[1, where] = launch.program.unpack(launch.table)
-        start += launch.count
-    rows = np.repeat([launch.program.form.rows for launch in launches], counts)
+        program, steps = launch.program, slice(start, start := start + launch.count)
+        rows[steps] = program.form.rows
+        if list(program.names) == list(names):
+            program.unpack(launch.table, by_replica[..., steps])
+        else:  # a metric that only some forms of batch have gets no weight in the others
+            part = np.empty((2, len(program.names), table.shape[1], launch.count))
+            program.unpack(launch.table, part)
+            by_replica[:, [list(names).index(name) for name in program.names], :, steps] = part
     return Readout(names, by_replica, _add_up(by_replica, 2), rows, _each(launches), table.dtype)
 
 

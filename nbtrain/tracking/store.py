@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbtrain.tracking import catalog
 from nbtrain.tracking.folder import Folder, RemoteFolder
@@ -24,6 +24,7 @@ class Store:
         self.folder = folder
         self.known = manifest  # as last read
         self.writer = writer
+        self.view: Any = None  # what a live display keeps from one fit to the next
         self._reader: Reader | None = None
 
     @classmethod

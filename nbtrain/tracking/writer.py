@@ -47,7 +47,7 @@ class Writer:
         self._last_steps: dict[str, int] = {}
         self._said: set[str] = set()
         self._unsaved = False
-        self.rewinds = 0
+        self.rewinds = self.collected = 0
         self._collecting, self._writing, self._starting = (threading.RLock() for _ in range(3))
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
@@ -108,6 +108,7 @@ class Writer:
             for record in batch:
                 self._summarize(record)
             self._collected += batch
+            self.collected += len(batch)
             if (listener := self.listener) is not None:
                 listener.extend(batch)
         finally:

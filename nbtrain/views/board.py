@@ -86,20 +86,25 @@ class Follower:
         self.board = Board(buckets)
         self.manifest: Manifest = store.known
         self._kinds, self._buckets = kinds, buckets
-        self._generation = self._read = self._rewinds = 0
+        self._generation = self._read = self._rewinds = self._heard_until = 0
         self._heard: deque[Record] | None = None
 
     def listen(self) -> None:
-        assert self.store.writer is not None
-        self.update()
-        self._heard = self.store.writer.listener = deque()
-        self._rewinds = self.store.writer.rewinds
+        writer = self.store.writer
+        assert writer is not None
+        writer.collect()
+        if self._heard is None or self._heard_until != writer.collected:
+            self._heard, self._generation, self._rewinds = None, 0, writer.rewinds
+            self.update()
+        self._heard = writer.listener = deque()
 
     def stop_listening(self) -> None:
-        if self.store.writer is not None:
-            self.store.writer.collect()
-            self.update()
-            self.store.writer.listener = None
+        writer = self.store.writer
+        assert writer is not None
+        writer.collect()
+        self.update()
+        self._heard_until = writer.collected if writer.listener is not None else -1
+        writer.listener = None
 
     def update(self) -> tuple[object, ...]:
         """Take in what is new. Returns something that differs whenever the view would."""

@@ -62,9 +62,9 @@ class _Live(Display):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._subject = Subject([store], compare=False)
+        self._subject = store.view = store.view or Subject([store], compare=False)
         self._subject.followers[0].listen()
-        self._next = self._drawn = 0.0
+        self._next, self._drawn = time.monotonic() + _FRAME_PERIOD, 0.0
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._open()

@@ -86,7 +86,7 @@ def test_arrays_give_the_same_rows_wherever_they_live(place, monkeypatch):
     first, second = np.concatenate([run.tensor("x", step) for step in range(1, 7)]).reshape(2, 29)
     assert first.tolist() == np.concatenate(list(data)).tolist()
     assert sorted(first) == sorted(second) == [*range(29)]
-    assert second[:6].tolist() == [11, 2, 23, 13, 10, 14]  # stored positions rely on this order
+    assert second[:6].tolist() == [3, 24, 16, 28, 14, 26]  # stored positions rely on this order
 
 
 period = st.none() | st.integers(1, 9)

@@ -64,8 +64,9 @@ def test_a_blocking_fit_moves_stops_and_survives_reopening(page, server, expect)
     assert (run.status, shown_step(page)) == ("stopped", run.step)
     assert (run.path / "state" / str(run.step)).is_dir()
     last = 2 * ((run.step - 1) % 1000)
+    expected = [re.compile(rf"^{value:,}(\.0+)?$") for value in (last, last + 1)]
     values = page.locator(".replicas tbody td:nth-child(3)")
-    expect(values).to_have_text([f"{last:,}", f"{last + 1:,}"])
+    expect(values).to_have_text(expected)
     expect(page.locator(".dashboard")).to_have_count(1)
 
     notebook = save(page, server.root / "stop.ipynb")
@@ -76,7 +77,7 @@ def test_a_blocking_fit_moves_stops_and_survives_reopening(page, server, expect)
     )
     server.shut_down_kernels()
     server.open(page, "stop.ipynb")
-    expect(values).to_have_text([f"{last:,}", f"{last + 1:,}"])
+    expect(values).to_have_text(expected)
 
     notebook["metadata"]["changed"] = True  # its signature no longer holds
     for cell in notebook["cells"]:

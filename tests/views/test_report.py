@@ -95,11 +95,11 @@ def test_the_replica_table_follows_the_cursor_and_marks_a_stray(page, show, expe
     show(run)
     first = page.locator(".replicas tbody tr").first
     expect(page.locator(".replicas tbody tr")).to_have_count(256)
-    expect(first).to_contain_text(f"200cpu:200▲ {run.replicas('loss')[200][200]:#.4g}")
+    expect(first).to_contain_text(f"200cpu:200▲ {run.replicas('loss')[200][200]:.4f}")
     page.locator(".plot").first.focus()
     page.keyboard.press("ArrowLeft")
     expect(page.locator(".replicas thead")).to_contain_text("step 199")
-    expect(first).to_contain_text(f"{run.replicas('loss')[200][199]:#.4g}")
+    expect(first).to_contain_text(f"{run.replicas('loss')[200][199]:.4f}")
 
 
 def test_the_filter_and_the_scales(page, show, expect):

@@ -1,0 +1,42 @@
+"""Runs the benchmarks, and writes their tables into docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.timing import ROOT
+
+SECTIONS = ("training", "waiting", "tracking", "dashboard")
+PAGE = ROOT / "docs/performance.md"
+
+
+def machine(rounds: int) -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    packages = ("jax", "flax", "keras", "tensorboardX", "tensorboard", "trackio")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    processor = named[1] if named else platform.machine()
+    return f"{os.cpu_count()} cores ({processor}), Python {platform.python_version()}, {versions}; {rounds} rounds."
+
+
+def write(section: str, text: str) -> None:
+    print(text, end="\n\n", flush=True)
+    start, end = f"<!-- {section} -->", f"<!-- /{section} -->"
+    before, _, rest = PAGE.read_text().partition(start)
+    PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", default=SECTIONS, help=f"any of {SECTIONS}")
+    parser.add_argument("--rounds", type=int, default=11)
+    arguments = parser.parse_args()
+    write("machine", machine(arguments.rounds))
+    for name in arguments.sections:
+        write(name, importlib.import_module(f"benchmarks.{name}").run(arguments.rounds))

@@ -1,0 +1,88 @@
+"""Interleaved rounds, and medians with their spread."""
+
+from __future__ import annotations
+
+import gc
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+
+
+def seconds(function: Callable[..., object], *arguments: Any) -> float:
+    gc.collect()
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
+
+
+def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each round takes one figure from each contender, in the reverse order of the round before."""
+    found: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            found[name].append(contenders[name]())
+    return found
+
+
+def ratios(top: Sequence[float], bottom: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(top, bottom, strict=True)]
+
+
+def figure(
+    values: Sequence[float], floor: float | None = None, ceiling: float | None = None
+) -> str:
+    """The median and the quartiles. A target that lies between the quartiles is undecided."""
+    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    text = f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
+    if floor is not None:
+        return f"{text}; floor {floor:g}: {'met' if low >= floor else '**missed**' if high < floor else 'undecided'}"
+    if ceiling is not None:
+        return f"{text}; limit {ceiling:g}: {'met' if high <= ceiling else '**missed**' if low > ceiling else 'undecided'}"
+    return text
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def _call(module: str, function: str, arguments: Sequence[Any]) -> str:
+    return (
+        f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); import benchmarks.{module} as module; "
+        f"open('result.json', 'w').write(json.dumps(module.{function}(*{list(arguments)!r})))"
+    )
+
+
+def in_process(module: str, function: str, *arguments: Any) -> Any:
+    """A function's result, from a new process in an empty folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [sys.executable, "-c", _call(module, function, arguments)], cwd=folder, check=True
+        )
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def in_kernel(module: str, function: str, *arguments: Any, devices: int = 1) -> Any:
+    """The same from a Jupyter kernel, so that a widget really sends its frames."""
+    from jupyter_client.manager import start_new_kernel
+
+    with tempfile.TemporaryDirectory() as folder:
+        manager, client = start_new_kernel(cwd=folder, stderr=subprocess.DEVNULL)
+        try:
+            setup = f"import os; os.environ['JAX_NUM_CPU_DEVICES'] = '{devices}'\n"
+            code = setup + _call(module, function, arguments)
+            reply = client.execute_interactive(code, output_hook=lambda message: None)["content"]
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
+        if reply["status"] != "ok":
+            raise RuntimeError("\n".join(reply["traceback"]))
+        return json.loads(Path(folder, "result.json").read_text())

@@ -1,0 +1,145 @@
+"""What a user waits for, and memory: each figure comes from a new process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import resource
+import time
+from typing import Any
+
+from benchmarks.timing import figure, in_kernel, in_process, interleave, ratios, seconds, table
+
+
+def first_point(peer: str, name: str) -> float:
+    """Seconds from `fit` to its first chunk's event, or for the bare loop's first short epoch."""
+    import jax
+    import optax
+
+    import nbtrain
+    from benchmarks import loops
+    from benchmarks.workloads import WORKLOADS, loss_fn
+
+    work = WORKLOADS[name]
+    rows = {key: x[: 2 * work.batch_size] for key, x in work.data()[0].items()}
+    jax.jit(lambda x: x @ x)(rows["image"][:2, :2]).block_until_ready()  # XLA's own start-up
+    if peer == "bare":
+        return seconds(
+            loops.bare(work, rows, None, "stacked" if work.from_generator else "gather ahead"), 1
+        )
+    trainer = nbtrain.Trainer(work.model(), optax.adam(1e-3), loss_fn)
+    data = (
+        work.batches(rows)
+        if work.from_generator
+        else nbtrain.Arrays(rows, work.batch_size, shuffle=True)
+    )
+    began = time.perf_counter()
+    with trainer.events(data, epochs=1, save_every=False, display="none") as events:
+        return next(time.perf_counter() - began for event in events if event.step)
+
+
+def peak_memory(peer: str) -> float:
+    """The process's peak in MiB, for a model of 25 million weights under Adam."""
+    import nbtrain
+    from benchmarks import loops, workloads
+
+    nbtrain.Trainer  # noqa: B018 (both processes load the same code)
+    work = dataclasses.replace(
+        workloads.WORKLOADS["wide"], model=lambda: workloads.mlp(784, 32_000)
+    )
+    rows = {key: x[:1280].copy() for key, x in work.data()[0].items()}
+    job = work, rows, None
+    (loops.bare(*job, "gather inside") if peer == "bare" else loops.with_nbtrain(*job, "none"))(1)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def memory_over_steps() -> list[float]:
+    """Resident MiB after 100,000 and after 1,000,000 steps from one generator, with a live display."""
+    import optax
+    import psutil
+
+    import nbtrain
+    from benchmarks.workloads import WORKLOADS, loss_fn
+
+    work, found = WORKLOADS["generator"], []
+    batches = itertools.cycle(work.batches(work.data()[0]))
+    note = nbtrain.Every(
+        100_000, lambda trainer: found.append(psutil.Process().memory_info().rss / 2**20)
+    )
+    trainer = nbtrain.Trainer(work.model(), optax.adam(1e-3), loss_fn)
+    with contextlib.redirect_stdout(io.StringIO()):
+        trainer.fit(batches, steps=10**6, callbacks=[note], display="text")
+    return [found[0], found[-1]]
+
+
+def fixed_costs(rounds: int) -> dict[str, list[float]]:
+    """Milliseconds for a further `fit` of one step."""
+    import optax
+
+    import nbtrain
+    from benchmarks.workloads import WORKLOADS, loss_fn
+
+    work = WORKLOADS["digits"]
+    trainer, data = (
+        nbtrain.Trainer(work.model(), optax.adam(1e-3), loss_fn),
+        nbtrain.Arrays(work.data()[0], 32),
+    )
+
+    def fit(**options: Any) -> float:
+        return 1000 * seconds(functools.partial(trainer.fit, data, steps=1, **options))
+
+    fit(display="widget")
+    settings = {
+        "plain": {"display": "none", "save_every": False},
+        "widget": {"display": "widget", "save_every": False},
+        "saved": {"display": "none"},
+    }
+    return interleave({k: functools.partial(fit, **v) for k, v in settings.items()}, rounds)
+
+
+def run(rounds: int) -> str:
+    def pair(function: str, *arguments: Any) -> dict[str, list[float]]:
+        peers = {
+            p: functools.partial(in_process, "waiting", function, p, *arguments)
+            for p in ("nbtrain", "bare")
+        }
+        return interleave(peers, 3)
+
+    rows = []
+    for name, title in (("small", "the small MLP"), ("transformer", "the transformer")):
+        found = pair("first_point", name)
+        ratio = figure(ratios(*found.values()), ceiling=1.3)
+        rows.append(
+            [
+                f"From `fit` to the first point, {title}",
+                f"{figure(found['nbtrain'])} s",
+                f"× the bare loop's compilation: {ratio}",
+            ]
+        )
+    found = pair("peak_memory")
+    ratio = figure(ratios(*found.values()), ceiling=1.1)
+    rows.append(
+        [
+            "Peak memory, 25M weights under Adam",
+            f"{figure(found['nbtrain'])} MiB",
+            f"× the bare loop: {ratio}",
+        ]
+    )
+    early, late = in_process("waiting", "memory_over_steps")
+    rows.append(
+        [
+            "Memory after 1,000,000 steps from a generator",
+            f"{late:,.0f} MiB",
+            f"× that after 100,000: {late / early:.2f}",
+        ]
+    )
+    costs = in_kernel("waiting", "fixed_costs", rounds)
+    titles = {"plain": "", "widget": ", with the dashboard", "saved": ", with its checkpoint"}
+    rows += [
+        [f"A further `fit` of one step{titles[k]}", f"{figure(v)} ms", "–"]
+        for k, v in costs.items()
+    ]
+    return table(["What", "nbtrain", "Ratio"], rows)

@@ -1,0 +1,50 @@
+"""What a release has stored opens in every later one."""
+
+import re
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nbtrain
+from tests import jobs
+from tests.fixtures import make_format_1 as made
+from tests.support import ROOT
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "stored")
+
+
+def test_a_tracked_run_of_format_1(stored):
+    run = nbtrain.runs(stored)["tracked"]
+    assert (run.status, run.step, run.config) == ("finished", 5, {"x": {"$y": np.inf}})
+    history = run.history()
+    assert (list(history.index), history.loc[1].tolist()) == ([1, 5], [0.1, 2**63 - 1, 2**70])
+    assert (run.tensor("text"), run.tensor("image").tolist()) == ("é", [[1, 0], [0, 1]])
+    np.testing.assert_array_equal(run.tensor("half"), np.ones((1, 2), ml_dtypes.bfloat16), strict=True)
+
+
+def test_a_checkpoint_of_format_1_resumes_in_mid_epoch(stored):
+    jobs.mesh(2)
+    trainer = made.trainer(made.Model(), stored)
+    assert (trainer.step, trainer.model.w[...].tolist(), trainer.model.frozen[...].tolist()) == (3, [3, 3], [7])
+    run = trainer.fit(made.DATA, epochs=1)
+    assert sorted(run.replicas("loss").to_numpy().flat) == [*range(10)]
+    assert (run.tensor("total").tolist(), run.history()["eval/loss"][3]) == ([45], 4.5)
+
+
+def test_an_export_of_format_1(stored):
+    model = made.Model()
+    nbtrain.load(model, stored / "weights.safetensors")
+    assert (model.w[...].tolist(), model.frozen[...].tolist()) == ([3, 3], [7])
+
+
+def test_the_reader_in_the_docs_agrees(stored):
+    scope = {}
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/run-format.md").read_text(), re.DOTALL)[1], scope)
+    expected = nbtrain.Run(stored / "trained").history()["loss"].to_dict()
+    assert scope["read_scalar"](stored / "trained", "loss") == expected
+    assert list(expected) == [1, 2, 3]

@@ -22,7 +22,8 @@ def machine(rounds: int) -> str:
     packages = ("jax", "flax", "keras", "tensorboardX", "tensorboard", "trackio")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     processor = named[1] if named else platform.machine()
-    return f"{os.cpu_count()} cores ({processor}), Python {platform.python_version()}, {versions}; {rounds} rounds."
+    cores = f"{os.cpu_count()} cores ({processor})"
+    return f"{cores}, Python {platform.python_version()}, {versions}; {rounds} rounds."
 
 
 def write(section: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""nbtrain and its peers. Each is a function that trains some epochs, and returns when they are done."""
+"""nbtrain and its peers. Each is a function that trains some epochs, and waits for them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _STACKED = 200
 def with_nbtrain(
     work: Workload, train: Rows, test: Rows | None, display: str, **options: Any
 ) -> Loop:
-    """Records the loss and the accuracy of every step and replica. No peer saves, so nor does it."""
+    """Records every step's and replica's loss and accuracy. No peer saves, so nor does it."""
     trainer = nbtrain.Trainer(work.model(), optax.adam(1e-3), loss_fn)
     data: Any = functools.partial(work.batches, train)
     if not work.from_generator:
@@ -122,7 +122,7 @@ def bare(work: Workload, train: Rows, test: Rows | None, style: str) -> Loop:
 
 
 def tutorial(work: Workload, train: Rows, test: Rows | None) -> Loop:
-    """As in Flax's MNIST tutorial: `nnx.jit` around one step, with `nnx.MultiMetric`, on one device."""
+    """As in Flax's MNIST tutorial: `nnx.jit` around one step, with `nnx.MultiMetric`."""
     model, random = work.model(), np.random.default_rng(0)
     optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
     metrics = nnx.MultiMetric(

@@ -44,10 +44,12 @@ def figure(
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
     text = f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
     if floor is not None:
-        return f"{text}; floor {floor:g}: {'met' if low >= floor else '**missed**' if high < floor else 'undecided'}"
-    if ceiling is not None:
-        return f"{text}; limit {ceiling:g}: {'met' if high <= ceiling else '**missed**' if low > ceiling else 'undecided'}"
-    return text
+        target, met, missed = f"floor {floor:g}", low >= floor, high < floor
+    elif ceiling is not None:
+        target, met, missed = f"limit {ceiling:g}", high <= ceiling, low > ceiling
+    else:
+        return text
+    return f"{text}; {target}: {'met' if met else '**missed**' if missed else 'undecided'}"
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -56,8 +58,9 @@ def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _call(module: str, function: str, arguments: Sequence[Any]) -> str:
     return (
-        f"import json, sys; sys.path.insert(0, {str(ROOT)!r}); import benchmarks.{module} as module; "
-        f"open('result.json', 'w').write(json.dumps(module.{function}(*{list(arguments)!r})))"
+        f"import json, pathlib, sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        f"from benchmarks.{module} import {function} as measure\n"
+        f"pathlib.Path('result.json').write_text(json.dumps(measure(*{list(arguments)!r})))"
     )
 
 

@@ -85,7 +85,8 @@ def run(rounds: int) -> str:
         "Best `steps_per_execution`",
         "Compiling, s: nbtrain / bare / Keras",
     ]
-    return f"{table(head, rows)}\n\n![Speed relative to the bare loop](images/speed.svg)\n\n{table(more, details)}"
+    picture = "![Speed relative to the bare loop](images/speed.svg)"
+    return "\n\n".join([table(head, rows), picture, table(more, details)])
 
 
 def _chart(results: dict[str, Any]) -> str:
@@ -108,8 +109,10 @@ def _chart(results: dict[str, Any]) -> str:
             )
             y += 14
         y += 12
+    bare = left + unit
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{y}" font-family="sans-serif" '
-        f'font-size="11" fill="#808690"><path d="M{left + unit} 16V{y}" stroke="#8888" stroke-dasharray="3"/>'
-        f'<text x="{left + unit}" y="11" text-anchor="middle">bare loop</text>{"".join(parts)}</svg>\n'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{y}" '
+        'font-family="sans-serif" font-size="11" fill="#808690">'
+        f'<path d="M{bare} 16V{y}" stroke="#8888" stroke-dasharray="3"/>'
+        f'<text x="{bare}" y="11" text-anchor="middle">bare loop</text>{"".join(parts)}</svg>\n'
     )

@@ -57,7 +57,7 @@ def peak_memory(peer: str) -> float:
 
 
 def memory_over_steps() -> list[float]:
-    """Resident MiB after 100,000 and after 1,000,000 steps from one generator, with a live display."""
+    """Resident MiB after 100,000 and after 1,000,000 steps from a generator, with a display."""
     import optax
     import psutil
 

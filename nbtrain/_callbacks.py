@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nbtrain import events
 from nbtrain._checks import offer, one_of, whole
 from nbtrain.tracking import records
+from nbtrain.views.environment import notice
 
 if TYPE_CHECKING:
     from nbtrain.trainer import Trainer
@@ -44,7 +45,7 @@ class Goal:
     def value(self, event: events.Evaluation) -> float | None:
         """None if the evaluation is of another set."""
         values = {f"{event.name}/{key}": value for key, value in event.metrics.items()}
-        if self.key.startswith(f"{event.name}/") and self.key not in values:
+        if self.key.rpartition("/")[0] == event.name and self.key not in values:
             raise self._unknown(list(values))
         return values.get(self.key)
 
@@ -172,6 +173,11 @@ class EarlyStopping(Builtin):
     def __call__(self, trainer: Trainer, event: events.Event) -> None:
         if isinstance(event, events.Start):
             self._recall(trainer)
+            if self._misses >= self._patience:
+                notice(
+                    f"this run has stopped early. To go on, raise patience above {self._misses}."
+                )
+                trainer.stop()
         elif isinstance(event, events.Evaluation) and event.scheduled:
             value = self._goal.value(event)
             if value is not None and self._observe(value) >= self._patience:

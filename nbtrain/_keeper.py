@@ -89,6 +89,11 @@ class Keeper:
         if writer is not None and not writer.held:
             ownership.check_owner(writer.folder, writer.manifest)
 
+    def ended_badly(self) -> bool:
+        return self._opened is not None and bool(
+            hosts.from_first(lambda: self.run.status in ("failed", "crashed"))
+        )
+
     def mark_failed(self) -> None:
         """A fit failed before its first update. That alone makes no folder."""
         self._failed_early = True
@@ -108,7 +113,11 @@ class Keeper:
             step = self._engine.counts.step if step is None else step_number(step)
             if not writer.held:
                 self.check_owner()
-                self.saver.drop_abandoned()
+                if writer.rewound_to is not None and step > writer.rewound_to:
+                    raise ValueError(
+                        f"The run was restored to step {writer.rewound_to}, so it has no step "
+                        f"{step} to log at. Leave step out, or train on first."
+                    )
             writer.log(values, step)
 
     def finish(self, status: str) -> None:

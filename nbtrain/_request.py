@@ -27,7 +27,7 @@ def make_request(
     def optional(name: str) -> int | None:
         return None if given[name] is None else whole(name, given[name])
 
-    callbacks = _callbacks(given["callbacks"])
+    data, callbacks = given["data"], _callbacks(given["callbacks"])
     saves = given["save_every"] is not False
     plan = Plan(
         *_budget(given, engine.counts),
@@ -51,7 +51,7 @@ def make_request(
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'steps_per_chunk must be "auto" or a whole number, not {chunk!r}.')
     epochs_left = (plan.last_epoch or 0) - engine.counts.epoch
-    if isinstance(given["data"], Iterator) and epochs_left > 1 and plan.steps_per_epoch is None:
+    if isinstance(data, Iterator) and epochs_left > 1 and plan.steps_per_epoch is None:
         raise ValueError(
             f"epochs={plan.last_epoch} needs {epochs_left} passes, and the data is an iterator "
             "that can be read once. Pass a list, or a function that returns a new iterator; or "
@@ -60,7 +60,9 @@ def make_request(
     heard = reader or bool(callbacks) or policy.best is not None
     job = Job(
         plan=plan,
-        feed=engine.feeds.find(given["data"]),
+        feed=open_feed(data, engine.layout)
+        if plan.is_past(engine.counts)
+        else engine.feeds.find(data),
         eval_feeds=eval_feeds,
         eval_batches=optional("eval_batches"),
         steps_per_chunk=None if chunk == "auto" else whole("steps_per_chunk", chunk),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import fnmatch
 import os
@@ -152,7 +153,11 @@ class Run:
 
 
 class Runs(Sequence[Run]):
-    """Some runs. Index it by position, by slice, or by name. As a cell's value it compares them."""
+    """Some runs. As a cell's value it compares them.
+
+    Index it by position, by slice or by name. `"job"` is the newest run that was started under
+    that name, `"job-2"` the second, and `"job-1"` the first.
+    """
 
     def __init__(self, runs: Iterable[Run]) -> None:
         self._runs = list(runs)
@@ -167,7 +172,9 @@ class Runs(Sequence[Run]):
         if not isinstance(index, str):
             return self._runs[index]
         started_under = [run for run in self._runs if run._store.known.base_name == index]
-        if found := started_under or [run for run in self._runs if run.name == index]:
+        named = [run for run in self._runs if run.name == index]
+        first = [run for run in self._runs if f"{run.name}-1" == index]
+        if found := started_under or named or first:
             return max(reversed(found), key=lambda run: run._store.known.created)
         raise KeyError(f"No run is named {index!r}. {offer(index, (run.name for run in self))}")
 
@@ -246,11 +253,7 @@ def runs(dir: str | os.PathLike[str] | None = None, *, name: str | None = None) 
     `name` is a glob, such as `"sweep*"`. Other tools' TensorBoard folders are found too.
     """
     root = folders.root(dir)
-    own = catalog.read(root)
-    found = [(root, own)] if own else list(catalog.find(root))
-    if own is None and (foreign := catalog.foreign(root, root.name)):
-        splits = [pair for pair in found if pair[1].name in catalog.SPLITS and not pair[1].id]
-        found = [(root, foreign)] + [pair for pair in found if pair not in splits]
+    found = list(catalog.find(root))
     if name is not None:
         found = [
             (folder, manifest)
@@ -261,7 +264,12 @@ def runs(dir: str | os.PathLike[str] | None = None, *, name: str | None = None) 
             )
         ]
     found.sort(key=lambda pair: pair[1].created)
-    return Runs(Run._of(Store(folder, manifest)) for folder, manifest in found)
+    uses = collections.Counter(manifest.name for _, manifest in found)
+    stores = [Store(folder, manifest) for folder, manifest in found]
+    for store in stores:
+        if uses[store.known.name] > 1:  # in different subfolders
+            store.rename(store.folder.location.removeprefix(root.location).lstrip("/"))
+    return Runs(map(Run._of, stores))
 
 
 def _keys(keys: str | Iterable[str] | None) -> list[str] | None:

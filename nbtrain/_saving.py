@@ -46,6 +46,7 @@ class Saver:
         self._checkpoints = Checkpoints(engine)
         self._policy = Policy()
         self._best: dict[str, Any] | None = None
+        self._best_on_shelf: dict[str, Any] | None = None
         self._new_best = False
         self._saved: Any = None
         self._saved_at = 0.0
@@ -56,19 +57,16 @@ class Saver:
     def restore(self, step: int) -> dict[str, Any]:
         path, note = self.shelf.fetch(step)
         self._checkpoints.restore(path, note)
-        self._best, self._saved = note["best"], self._mark()
+        self._best = self._best_on_shelf = note["best"]
+        self._saved = self._mark()
         return note
-
-    def drop_abandoned(self) -> None:
-        """The run goes on from a restored step, so the checkpoints after it are of no run."""
-        if self.writer is not None and (step := self.writer.rewound_to) is not None:
-            self.shelf.keep_only({known for known in self.shelf.notes() if known <= step})
 
     def begin(self, policy: Policy) -> None:
         self._policy, self._saved_at, self._warned = policy, time.monotonic(), False
         if self.writer is not None:
             self.shelf.sweep()
-            self.drop_abandoned()
+            if (step := self.writer.rewound_to) is not None:  # the later ones are now abandoned
+                self.shelf.keep_only({known for known in self.shelf.notes() if known <= step})
         if self._best is not None:
             goal = policy.best
             other = goal is not None and (goal.key, goal.mode) != (
@@ -76,7 +74,7 @@ class Saver:
                 self._best["mode"],
             )
             gone = hosts.from_first(lambda: self._best["step"] not in self.shelf.notes())  # type: ignore[index]
-            self._best = None if other or gone else self._best
+            self._best = self._best_on_shelf = None if other or gone else self._best
 
     def observe(self, event: events.Evaluation) -> None:
         goal = self._policy.best
@@ -122,6 +120,7 @@ class Saver:
         failure, self._failure, self._thread = self._failure, None, None
         if failure is not None:
             self._saved = None
+            self._best = self._best if self._new_best else self._best_on_shelf
             self._checkpoints.forget()
             if self.writer is not None:
                 self.shelf.sweep()
@@ -142,6 +141,7 @@ class Saver:
             if note["frozen"] and self.shelf.draft(note["frozen"]).exists():
                 self.shelf.commit(note["frozen"])
             self.shelf.commit(note["step"], note)
+            self._best_on_shelf = note["best"]
             self.writer.manifest.progress.checkpoint = note["step"]
             newest = list(self.shelf.notes())[-(self._policy.keep or 0) :]
             self.shelf.keep_only({*newest, *([note["best"]["step"]] if note["best"] else [])})

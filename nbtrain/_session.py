@@ -106,6 +106,8 @@ class Session:
                     recorder.record(event)
                 if isinstance(event, events.End):
                     status = event.status
+                elif isinstance(event, events.Chunk) and event.step == event.num_steps:
+                    self.while_busy(urgent=True)  # the run's first point
                 if not isinstance(event, events._Summaries | events.End):
                     self._call_back(event)
                     yield event
@@ -201,7 +203,7 @@ class Session:
             raise control.error
         if control.signal == signal.SIGINT and environment.kernel() is not None:
             saved = ", and saved" if self._request.policy.at_end else ""
-            raise Interrupted(f"Interrupted at step {step:,}{saved}. Call fit again to go on.")
+            raise Interrupted(f"Interrupted at step {step:,}{saved}. Fit again to go on.")
         if control.signal == signal.SIGINT:
             raise KeyboardInterrupt
 
@@ -216,13 +218,14 @@ class Session:
     def phase(self, name: str) -> None:
         if (writer := self._keeper.writer) is not None:
             writer.manifest.progress.phase = name
-            self.while_busy(urgent=name == "compiling")
+            if name != "training":
+                self.while_busy(urgent=name == "compiling")
 
     def wants_save(self, *, ending: bool) -> bool:
         return self._keeper.saver.is_due(ending=ending)
 
     def save(self) -> Path | None:
-        """Whoever gets the `Checkpoint` event may open its path, so for them the save is awaited."""
+        """Whoever gets the `Checkpoint` event may open its path, so for them it waits."""
         callbacks = self._request.callbacks
         watched = self._has_reader or not all(isinstance(c, Builtin) for c in callbacks)
         self.phase("saving")

@@ -33,8 +33,8 @@ def track(
 ) -> Run:
     """Start a run for your own loop, in any framework. End it with `finish()`, or use `with`.
 
-    With `resume=True` it goes on with the newest run of this name. If the first step that you then
-    log is not past the run's last, the run goes back: that step and all later ones are dropped.
+    With `resume=True` it goes on with the newest run of this name. If you then log a key before
+    that key's last step, the run goes back: that step and all later ones are dropped.
 
     >>> with track("sketch", config={"lr": 0.1}, display="none") as run:
     ...     for loss in (0.9, 0.5):
@@ -84,12 +84,10 @@ class _Tracker:
         else:
             step = step_number(step)
         if self._may_go_back:
-            self._may_go_back = False
-            if step <= self.writer.manifest.step:
-                self.writer.rewind(step - 1)
+            self._go_back(values, step)
         if step == self._step:
             self._keys_at_step.update(values)
-        else:
+        elif step > self._step or not (self._keys_at_step or self._may_go_back):
             self._step, self._keys_at_step = step, set(values)
         self.writer.log(values, step)
         if (now := time.monotonic()) > self._next_tick:
@@ -104,6 +102,18 @@ class _Tracker:
                 self._note_time(time.monotonic())
             self.writer.release(status)
             self._display.close()
+
+    def _go_back(self, values: Mapping[str, Any], step: int) -> None:
+        """A resumed loop that logs a key before that key's last step has gone back."""
+        last = self.writer.manifest.step
+        if any(self.writer.last_step_of(key) > step for key in values):
+            environment.notice(
+                f"going back to step {step:,}, and dropping the run's steps up to {last:,}."
+            )
+            self.writer.rewind(step - 1)
+            self._step, self._keys_at_step, self._may_go_back = step, set(), False
+        elif step > last:
+            self._may_go_back = False
 
     def _note_time(self, now: float) -> None:
         progress = self.writer.manifest.progress

@@ -166,6 +166,8 @@ def _find_all(names: list[str], dir: str | None) -> Runs:
     found: dict[object, Run] = {}
     for name in names:
         matches = runs(dir, name=name) if set(name) & set("*?[") else []
+        if f"{name}-2" in names:  # beside its namesakes, a name means the first of them
+            matches = [run for run in runs(dir) if run.name == name]
         found |= {run.path: run for run in matches or [_find(name, dir)]}
     return Runs(found.values())
 

@@ -238,7 +238,7 @@ class Trainer:
     def restore(self, which: Literal["last", "best"] | int = "last") -> None:
         """Go back to a checkpoint: the weights, the optimizer, the step and the data's position.
 
-        The run's history goes back too. Until you train or log again, restoring a later checkpoint
+        The run's history goes back too. Until you train again, restoring a later checkpoint
         undoes that; then the later steps and checkpoints are abandoned.
         """
         self._end_previous_fit("restore")
@@ -266,10 +266,14 @@ class Trainer:
         request = make_request(engine, arguments, self._replicas_every, reader)
         if request.job.plan.is_met(engine.counts):
             notice(
-                f"already at step {self.step:,} (epoch {self.epoch}), so there is nothing to do. "
+                f"already at step {self.step:,} (epoch {self.epoch}), with nothing to train. "
                 "To train on, raise the total, or pass steps= for that many more."
             )
-            return Events(_no_events())
+            if request.job.plan.is_past(engine.counts):
+                return Events(_no_events())
+            engine.feeds.claim(request.job.feed)
+            if not self._keeper.ended_badly():  # else its last evaluation and save are still due
+                return Events(_no_events())
         if self._session is not None and self._session.control.diverged and request.job.stop_on_nan:
             engine.state.pull()
             if names := non_finite_weights(engine.state):
@@ -290,7 +294,7 @@ class Trainer:
             events.close()
         if session is not None and session.active:
             raise RuntimeError(
-                f"Cannot {action} while a fit is running. Call stop(), and let it end."
+                f"Cannot {action} while a fit is running. Do it after fit has returned."
             )
 
 

@@ -24,13 +24,19 @@ def test_a_tracked_run_of_format_1(stored):
     history = run.history()
     assert (list(history.index), history.loc[1].tolist()) == ([1, 5], [0.1, 2**63 - 1, 2**70])
     assert (run.tensor("text"), run.tensor("image").tolist()) == ("é", [[1, 0], [0, 1]])
-    np.testing.assert_array_equal(run.tensor("half"), np.ones((1, 2), ml_dtypes.bfloat16), strict=True)
+    np.testing.assert_array_equal(
+        run.tensor("half"), np.ones((1, 2), ml_dtypes.bfloat16), strict=True
+    )
 
 
 def test_a_checkpoint_of_format_1_resumes_in_mid_epoch(stored):
     jobs.mesh(2)
     trainer = made.trainer(made.Model(), stored)
-    assert (trainer.step, trainer.model.w[...].tolist(), trainer.model.frozen[...].tolist()) == (3, [3, 3], [7])
+    assert (trainer.step, trainer.model.w[...].tolist(), trainer.model.frozen[...].tolist()) == (
+        3,
+        [3, 3],
+        [7],
+    )
     run = trainer.fit(made.DATA, epochs=1)
     assert sorted(run.replicas("loss").to_numpy().flat) == [*range(10)]
     assert (run.tensor("total").tolist(), run.history()["eval/loss"][3]) == ([45], 4.5)
@@ -44,7 +50,10 @@ def test_an_export_of_format_1(stored):
 
 def test_the_reader_in_the_docs_agrees(stored):
     scope = {}
-    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/run-format.md").read_text(), re.DOTALL)[1], scope)
+    exec(
+        re.search(r"```py\n(.*?)```", (ROOT / "docs/run-format.md").read_text(), re.DOTALL)[1],
+        scope,
+    )
     expected = nbtrain.Run(stored / "trained").history()["loss"].to_dict()
     assert scope["read_scalar"](stored / "trained", "loss") == expected
     assert list(expected) == [1, 2, 3]

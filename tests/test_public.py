@@ -24,7 +24,11 @@ def surface(prefix, module):
         assert inspect.getdoc(thing), name
         if inspect.ismodule(thing):
             yield from surface(name, thing)
-        elif dataclasses.is_dataclass(thing) and thing.__dataclass_params__.frozen and "*" in signature(thing):
+        elif (
+            dataclasses.is_dataclass(thing)
+            and thing.__dataclass_params__.frozen
+            and "*" in signature(thing)
+        ):
             yield f"{name}: {', '.join(field.name for field in dataclasses.fields(thing))}"
         else:
             yield name + signature(thing)
@@ -37,7 +41,9 @@ def surface(prefix, module):
 
 def commands():
     for name, parser in cli._parser()._subparsers._group_actions[0].choices.items():
-        words = ["/".join(action.option_strings) or action.metavar for action in parser._actions[1:]]
+        words = [
+            "/".join(action.option_strings) or action.metavar for action in parser._actions[1:]
+        ]
         yield f"$ nbtrain {name} {' '.join(words)}"
 
 
@@ -48,5 +54,9 @@ def test_the_public_surface_is_as_pinned():
 
 def test_the_reference_names_all_of_it():
     reference = (ROOT / "docs/reference.md").read_text()
-    words = set(re.findall(r"[a-zA-Z]\w+", re.sub(r"__\w+__.*", "", (ROOT / "tests/public.txt").read_text())))
+    words = set(
+        re.findall(
+            r"[a-zA-Z]\w+", re.sub(r"__\w+__.*", "", (ROOT / "tests/public.txt").read_text())
+        )
+    )
     assert words - set(re.findall(r"\w+", reference)) == set()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class Control:
     error: BaseException | None = None
     diverged: bool = False
     in_readers_hands: bool = False  # `Trainer.events` is suspended, and the user's own code runs
+    _pid: int = field(default_factory=os.getpid)
 
     def fail(self, error: BaseException) -> None:
         self.stop = True
@@ -59,6 +61,11 @@ class Control:
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a forked worker, which `terminate` must be able to end
+            signal.signal(
+                number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            )
+            return signal.raise_signal(number)
         again, self.signal, self.stop = self.signal, max(self.signal, number), True
         if self.in_readers_hands and (again or number == signal.SIGINT):
             raise KeyboardInterrupt

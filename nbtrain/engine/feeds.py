@@ -43,15 +43,21 @@ class Feeds:
         position = self.position()
         if position is None or (feed is self._current and self._restored is None):
             return feed
-        same = position["arrays"] == _settings(data)
+        known = position["length"], sources.length(data)
+        same = position["arrays"] == _settings(data) and (None in known or known[0] == known[1])
         if same and (self._restored is not None or isinstance(data, Arrays)):
             feed.seek(position["passes"], position["index"], position["anchor"])
         elif self._restored is not None:
             warn(
-                f"The checkpoint was trained on {_label(position['arrays'])}, and this fit gets "
-                f"{_label(_settings(data))}. It starts at the beginning of the new data."
+                f"The checkpoint was trained on {_label(position['arrays'], known[0])}, and this "
+                f"fit gets {_label(_settings(data), known[1])}. It starts at their beginning."
             )
         return feed
+
+    def claim(self, feed: Feed) -> None:
+        """A fit that ends exactly at the checkpoint made it: the position is of that fit's data."""
+        if self._restored is not None:
+            self.use(feed)
 
     def use(self, feed: Feed) -> None:
         self._current, self._restored = feed, None
@@ -66,6 +72,7 @@ class Feeds:
             "index": feed.index,
             "anchor": feed.anchor(),
             "arrays": _settings(feed.data),
+            "length": sources.length(feed.data),
         }
 
     def restore(self, position: dict[str, Any] | None) -> None:
@@ -76,7 +83,7 @@ def _settings(data: Any) -> dict[str, Any] | None:
     return data._settings() if isinstance(data, Arrays) else None
 
 
-def _label(settings: dict[str, Any] | None) -> str:
+def _label(settings: dict[str, Any] | None, length: int | None) -> str:
     if settings is None:
-        return "an iterable"
+        return "an iterable" if length is None else f"{length} batches"
     return f"Arrays({', '.join(f'{key}={value}' for key, value in settings.items())})"

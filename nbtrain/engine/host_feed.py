@@ -87,7 +87,9 @@ class HostFeed:
         self.data = data
         self.one_shot = isinstance(data, Iterator)
         self.length = sources.length(data)
+        self.before_reading: Callable[[], None] = lambda: None
         self._layout = layout
+        self._interrupted = False
         self._iterator: Iterator[Any] | None = None
         self.seek(0, 0)
 
@@ -146,6 +148,12 @@ class HostFeed:
     def anchor(self) -> Any:
         return self._piles[0].anchor if self._piles else self._anchor
 
+    def recover(self) -> None:
+        """A signal has ended the fit. It may have hit the loader or its workers too."""
+        self._interrupted = not self.one_shot
+        if self._error is not None:
+            self._error, self._iterator = None, self._iterator if self.one_shot else None
+
     def _stage(self, pile: _Pile) -> None:
         try:
             pile.send()
@@ -167,7 +175,9 @@ class HostFeed:
         flatten = jax.tree_util.default_registry.flatten
         pile = self._piles[-1] if self._piles and self._piles[-1].open else None
         try:
+            self.before_reading()
             if self._iterator is None:
+                self._interrupted = False
                 start = self.data, self.passes, self._read_index, self.anchor()
                 self._iterator = breakable(sources.open_pass, *start)
             iterator = self._iterator
@@ -186,6 +196,9 @@ class HostFeed:
                 if not pile.open:
                     return
         except BaseException as error:
+            if self._interrupted and isinstance(error, Exception):
+                self._iterator = None
+                return self._read(1, give_up)
             self._error = error
 
     def _start_pile(self, leaves: list[Any], form: Form, anchor: Any) -> None:

@@ -15,10 +15,10 @@ import numpy as np
 from nbtrain import events
 from nbtrain._checks import warn
 from nbtrain.engine import evaluation, hosts, watch
-from nbtrain.engine.arrays import ResidentFeed
 from nbtrain.engine.control import Control, breakable
 from nbtrain.engine.core import Engine, explained
 from nbtrain.engine.feeds import Feed
+from nbtrain.engine.host_feed import HostFeed
 from nbtrain.engine.plan import CHUNK_SECONDS, Counts, Plan
 from nbtrain.engine.readout import read
 from nbtrain.engine.runner import Launch
@@ -71,14 +71,17 @@ class Loop:
         self._evaluations_are_quick = False
         self._complete = self.device_failed = False
         self._diverged_at: Counts | None = None
+        self._divergence = ""
         self.flops_per_example = 0.0
+        if isinstance(job.feed, HostFeed):  # a loader may read the model, as in self-play
+            job.feed.before_reading = engine.state.push
 
     def total_steps(self) -> int | None:
         feed = self._job.feed
         return self._job.plan.total_steps(self._engine.counts, feed.length, feed.index)
 
     def run(self) -> Events:
-        """Never raises: what went wrong is left in the control."""
+        """It always ends with `End`: what went wrong is left in the control."""
         engine, control = self._engine, self._control
         at, replicas = engine.counts, engine.layout.num_replicas
         yield events.Start(**_stamp(at), total_steps=self.total_steps(), num_replicas=replicas)
@@ -89,6 +92,9 @@ class Loop:
                 raise
             except BaseException as error:
                 self._fail(error)
+        self._report_divergence()
+        if control.signal and isinstance(self._job.feed, HostFeed):
+            self._job.feed.recover()
         at = self._diverged_at or engine.counts
         yield events.End(**_stamp(at), status=control.status(self._complete))
 
@@ -223,12 +229,7 @@ class Loop:
 
     def _wrap_up(self) -> Events:
         at = self._engine.counts
-        if self.device_failed:
-            return
-        if self._control.diverged:
-            # Weights that are still finite hold every update that was made, and the step says so.
-            if self._diverged_at is not None and watch.non_finite_weights(self._engine.state):
-                self._engine.counts = self._diverged_at
+        if self.device_failed or self._control.diverged:
             return
         if self._stored_at != at.step and at.step:
             yield from self._store(at, reset=False)
@@ -301,7 +302,7 @@ class Loop:
     def _waiting(self, flight: _Flight, function: Callable[..., T], *args: Any) -> T:
         """Call the feed, and count the time as a wait for data if the device ran out of work."""
         runner = self._engine.runner
-        if isinstance(self._job.feed, ResidentFeed):
+        if not isinstance(self._job.feed, HostFeed):
             return function(*args)
         began = runner.clock()
         result = function(*args)
@@ -344,12 +345,22 @@ class Loop:
 
     def _diverge(self, at: Counts, what: str) -> None:
         self._control.diverged = self._control.stop = True
-        self._diverged_at = at
+        self._diverged_at, self._divergence = at, what
         self._queue.clear()
-        warn(
-            f"Training diverged at step {at.step}: {what}. Nothing was saved. "
-            + self._owner.way_back()
-        )
+
+    def _report_divergence(self) -> None:
+        engine, at = self._engine, self._diverged_at
+        if at is None or self.device_failed:
+            return
+        message = f"Training diverged at step {at.step}: {self._divergence}. Nothing was saved. "
+        if watch.non_finite_weights(engine.state):
+            engine.counts = at
+        else:  # they hold every update that was made, and the step says so
+            message += (
+                f"The weights, of step {engine.counts.step}, are still finite: to train through "
+                "such steps, pass stop_on_nan=False. "
+            )
+        warn(message + self._owner.way_back())
 
 
 def _stamp(at: Counts) -> dict[str, Any]:

@@ -38,6 +38,12 @@ class Plan:
             return at.step >= self.last_step
         return at.epoch >= (self.last_epoch or 0)
 
+    def is_past(self, at: Counts) -> bool:
+        """Whether the run has gone further than this budget would take it."""
+        if self.last_step is not None:
+            return at.step > self.last_step
+        return (at.epoch, at.epoch_step) > (self.last_epoch or 0, 0)
+
     def chunk_length(self, at: Counts, wanted: int) -> int:
         """At most `wanted` steps, and never across a boundary. The data can end it earlier."""
         limits = [wanted]
@@ -47,7 +53,7 @@ class Plan:
             limits.append(self.steps_per_epoch - at.epoch_step)
         periods = (self.eval_every, self.save_every, *self.pauses)
         limits += [period - at.step % period for period in periods if period]
-        return max(0, min(limits))
+        return 0 if self.is_met(at) else max(0, min(limits))
 
     def ends_epoch(self, at: Counts, pass_ended: bool) -> bool:
         if self.steps_per_epoch is None:

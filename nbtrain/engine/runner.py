@@ -17,7 +17,7 @@ from nbtrain.engine.control import breakable
 from nbtrain.engine.layout import Layout, put
 from nbtrain.engine.program import Program
 from nbtrain.engine.state import State
-from nbtrain.engine.steps import Task
+from nbtrain.engine.steps import SURGERY, Task
 
 _COMPILATIONS_BEFORE_WARNING = 6
 
@@ -141,7 +141,7 @@ class Runner:
             if new.shape != old.shape:
                 raise ValueError(
                     f"A step changes the shape of {graph.names[i]} from {old.shape} to "
-                    f"{new.shape}. Create the variable with the shape that it will have."
+                    f"{new.shape}. Create it with the shape that it will have. {SURGERY}"
                 )
             if new.dtype != old.dtype:
                 leaf = self._state.leaves[i]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import base64
-import collections
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from nbtrain._checks import warn
 from nbtrain.engine.arrays import Arrays
 from nbtrain.engine.batches import is_frame
 
@@ -62,7 +62,11 @@ def open_pass(data: Any, number: int, index: int, anchor: Any) -> Iterator[Any]:
         state = base64.b64decode(anchor["bytes"]) if "bytes" in anchor else anchor["state"]
         getattr(iterator, setter)(state)
         index -= anchor["index"]
-    collections.deque(itertools.islice(iterator, index), maxlen=0)
+    if (skipped := sum(1 for _ in itertools.islice(iterator, index))) < index:
+        warn(
+            f"The data ended after {skipped} batches, while skipping the {index} that this pass "
+            "had used. It is not the data that the checkpoint was trained on."
+        )
     return iterator
 
 

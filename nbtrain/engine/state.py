@@ -91,9 +91,8 @@ class State:
         names = tuple(named_leaves(tree))
         before = dict(zip(self.graph.names, self.leaves, strict=True)) if self._seen else {}
         leaves = self._place(names, leaves, tree, before)
-        kept = {i for i, name in enumerate(names) if leaves[i] is before.get(name)}
-        self._ours &= kept if before and names == self.graph.names else set()
-        self.version += len(kept) < len(names)
+        self._ours.clear()  # what the user assigned may share a buffer with any other leaf
+        self.version += any(new is not before.get(k) for k, new in zip(names, leaves, strict=True))
         self.leaves, self._seen, self._pushed = leaves, (graphdef, treedef), False
         self._describe(graphdef, treedef, names)
         self.push()

@@ -19,6 +19,7 @@ from nbtrain.engine.state import Graph
 from nbtrain.engine.tracing import replaced
 
 _EXTRAS = ("key", "rngs", "step", "training")
+SURGERY = "If you have added or resized layers, make a new Trainer for the model."
 Outcome = tuple[dict[int, Any], Measures]
 
 
@@ -68,6 +69,10 @@ class Task:
         self, graph: Graph, rows: Rows, leaves: list[Any], batch: Any, step: Any, index: Any
     ) -> Outcome:
         model = graph.build(leaves, training=False)["model"]
+        # No batch moves the model's own random streams on, so each gets a far place in them.
+        counts = nnx.state(model, nnx.RngCount)
+        offset = jnp.uint32(index) * jnp.uint32(0x9E3779B1)
+        nnx.update(model, jax.tree.map(lambda count: count + offset, counts))
         return {}, self.reduce(self.function(model, batch, step, index, training=False), rows)
 
     def reduce(self, returned: Any, rows: Rows) -> Measures:
@@ -152,7 +157,10 @@ class Update(Task):
         takes_value = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
         extras = {"value": _loss(measures).value()} if takes_value else {}
         structure: Any = jax.tree.structure(nnx.state(model, optimizer.wrt))
-        optimizer.update(model, structure.unflatten(grads), **extras)
+        try:
+            optimizer.update(model, structure.unflatten(grads), **extras)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The optimizer's update failed: {error!s:.500}\n{SURGERY}") from error
         changes = graph.changes(root, leaves)
         return changes, _with_hyperparams(measures, graph, leaves, changes, rows)
 

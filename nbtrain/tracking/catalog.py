@@ -78,20 +78,23 @@ def event_files(folder: Folder) -> dict[str, int]:
     return {k: size for k, size in sorted(entries.items()) if "tfevents" in k and size is not None}
 
 
-def find(root: Folder, depth: int = 4, prefix: str = "") -> Iterator[tuple[Folder, Manifest]]:
-    """Every run under `root`. Other tools' runs are named by their relative paths."""
-    for name, size in sorted(root.listing().items()):
+def find(folder: Folder, depth: int = 4, path: str = "") -> Iterator[tuple[Folder, Manifest]]:
+    """Every run at or under `folder`. Other tools' runs are named by their relative paths."""
+    if (own := read(folder)) is not None:
+        yield folder, own
+        return
+    if (other := foreign(folder, path or folder.name)) is not None:
+        yield folder, other
+    for name, size in sorted(folder.listing().items()) if depth else ():
         if size is not None or name.startswith(".") or name in _SKIPPED:
             continue
-        folder = root.child(name)
+        child = folder.child(name)
         try:
-            manifest = read(folder) or foreign(folder, prefix + name)
-            if manifest is not None:
-                yield folder, manifest
-            elif depth > 1:
-                yield from find(folder, depth - 1, f"{prefix}{name}/")
+            for found in find(child, depth - 1, f"{path}/{name}".lstrip("/")):
+                if not (name in SPLITS and found[0] is child and found[1].source == "tensorboard"):
+                    yield found
         except (OSError, manifests.NewerFormatError) as error:
-            warn(f"Skipped {folder.location}. {error}")
+            warn(f"Skipped {child.location}. {error}")
 
 
 def foreign(folder: Folder, name: str) -> Manifest | None:

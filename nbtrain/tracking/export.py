@@ -45,6 +45,8 @@ def _parquet(table: pd.DataFrame, path: Path) -> None:
         if values.dtype != object or values.name == "run":
             return values
         known = values.dropna()
+        if all(abs(value) <= 2**53 or isinstance(value, float) for value in known):
+            return values.astype(float)
         whole = all(isinstance(value, int) and abs(value) < 2**63 for value in known)
         return values.astype("Int64") if whole else known.map(repr).reindex(values.index)
 

@@ -67,6 +67,10 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
+    def read_published(self, name: str) -> bytes | None:
+        """The file as other processes see it."""
+        return self.read(name)
+
     def write(self, name: str, data: bytes) -> None:
         """Replace a file atomically."""
         target = self.local / name

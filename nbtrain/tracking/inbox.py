@@ -35,6 +35,8 @@ class Inbox:
         self._skipped: set[object] = set()
 
     def log(self, key: Any, value: Any, step: int) -> None:
+        if type(key) is not str and isinstance(key, str):  # a string enum formats as its name
+            key = str.__str__(key)
         if key not in self._keys and not self._admit(key):
             return
         if type(value) in _DTYPES:
@@ -49,16 +51,17 @@ class Inbox:
                 "strings, nbtrain.Image and Summary protos.",
             )
 
-    def collect(self, *, wait: bool = True) -> list[Record]:
-        """The items so far, joined by key. Without `wait`, it stops at a value on a device."""
+    def peek(self, *, wait: bool) -> tuple[list[Record], int]:
+        """The items so far, joined by key, and their number. Without `wait`, it stops at a value
+        that a device has yet to compute."""
         groups: dict[tuple[str, str], list[tuple[Any, list[Any], list[Any]]]] = {}
-        self.array_bytes = 0
-        for _ in range(len(self.items)):
-            kind, key, step, value = item = self.items.popleft()
+        items = list(self.items)
+        count = len(items)
+        for position, (kind, key, step, value) in enumerate(items):
             form: Any = type(value)
             if form is _OnDevice:
                 if not (wait or value.is_ready()):
-                    self.items.appendleft(item)
+                    count = position
                     break
                 try:
                     value, form = value.fetch(), np.ndarray
@@ -76,7 +79,13 @@ class Inbox:
                 runs.append((form, [], []))
             runs[-1][1].append(step)
             runs[-1][2].append(value)
-        return [one for name, runs in groups.items() for run in runs for one in _join(*name, *run)]
+        joined = (_join(*name, *run) for name, runs in groups.items() for run in runs)
+        return list(itertools.chain.from_iterable(joined)), count
+
+    def discard(self, count: int) -> None:
+        for _ in range(count):
+            self.items.popleft()
+        self.array_bytes = 0
 
     def _admit(self, key: Any) -> bool:
         if not isinstance(key, str) or not key or key.encode(errors="replace").decode() != key:
@@ -170,7 +179,8 @@ def _copy(source: Any) -> np.ndarray | _OnDevice | None:
         concrete = not isinstance(source, jax.core.Tracer) and isinstance(source.dtype, np.dtype)
         # JAX arrays never change, but the user's next step may donate this one.
         return _OnDevice(source.copy()) if concrete else None
-    array = np.asarray(source)
+    masked = isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source)
+    array = np.asarray(source.astype(float).filled(np.nan) if masked else source)
     array = np.array(array, array.dtype.newbyteorder("=") if array.dtype.kind in "iufc" else None)
     return array if records.storable(array.dtype) else None
 

@@ -65,14 +65,16 @@ class Manifest:
 
     def current_status(self) -> str:
         """The status, with `running` turned to `crashed` if the writer is gone."""
-        if self.status != "running":
-            return self.status
-        if self.writer.get("machine") == _machine():
-            age = _process_start(self.writer.get("pid"))
-            alive = age is not None and abs(age - self.writer.get("started", 0)) < 2
-        else:
-            alive = time.time() - self.heartbeat < _HEARTBEAT_LIMIT
-        return "running" if alive else "crashed"
+        return "crashed" if self.status == "running" and not self.may_go_on() else self.status
+
+    def may_go_on(self) -> bool:
+        """Whether the run has not ended, and its writer is alive."""
+        if self.status not in ("created", "running"):
+            return False
+        if self.writer.get("machine") != _machine():
+            return time.time() - (self.heartbeat or self.created) < _HEARTBEAT_LIMIT
+        started = _process_start(self.writer.get("pid"))
+        return started is not None and abs(started - self.writer.get("started", 0)) < 2
 
     def dumps(self) -> bytes:
         fields = {**vars(self), "progress": vars(self.progress)}

@@ -42,10 +42,8 @@ class Mirror:
     def settle(self) -> None:
         """Publish everything now. Gives up waiting, but not trying, if nothing gets through."""
         self._last_upload = time.monotonic()
-        for lane in self._lanes:
-            lane.ask(0)
-        for lane in self._lanes:
-            while not lane.idle.wait(0.05):
+        for lane, done in [(lane, lane.ask_now()) for lane in self._lanes]:
+            while not done.wait(0.05):
                 if lane.failing and time.monotonic() - self._last_upload > _PATIENCE:
                     self._folder.cleanup.detach()
                     self._report(
@@ -109,16 +107,23 @@ class _Lane:
         self._due: float | None = None
         self._changed = threading.Condition()
         self.failing = False
-        self.idle = threading.Event()
-        self.idle.set()
+        self._working = False
+        self._waiters: list[threading.Event] = []
 
     def ask(self, within: float) -> None:
         with self._changed:
             self._due = min(self._due or float("inf"), time.monotonic() + within)
             self._changed.notify()
-            if self.idle.is_set():
-                self.idle.clear()
+            if not self._working:
+                self._working = True
                 threading.Thread(target=self._work, name="nbtrain-upload", daemon=True).start()
+
+    def ask_now(self) -> threading.Event:
+        """The event is set once a job that starts after this call has succeeded."""
+        with self._changed:
+            self._waiters.append(threading.Event())
+            self.ask(0)
+            return self._waiters[-1]
 
     def _work(self) -> None:
         while True:
@@ -126,12 +131,15 @@ class _Lane:
                 while self._due is not None and self._due > time.monotonic():
                     self._changed.wait(self._due - time.monotonic())
                 if self._due is None:
-                    self.idle.set()
+                    self._working = False
                     return
-                self._due = None
+                self._due, served = None, self._waiters[:]
             try:
                 self._job()
                 self.failing = False
+                for done in served:
+                    self._waiters.remove(done)
+                    done.set()
             except Exception as error:  # each store has errors of its own
                 self.failing = True
                 self._failed(error)

@@ -70,21 +70,23 @@ def take_over(folder: Folder, source: str, config: dict[str, Any] | None) -> Man
     return manifest
 
 
+def is_taken(folder: Folder, mine: Manifest) -> bool:
+    """Whether another writer has the folder: it took the run over, or made a new one there."""
+    try:
+        data = folder.read_published(manifests.FILE)
+    except Exception:  # a network fault never stops training
+        return False
+    # The token is random, so finding it needs no parsing. A damaged file names no other writer.
+    return b'"token"' in (data or b"") and mine.writer["token"].encode() not in (data or b"")
+
+
 def check_owner(folder: Folder, mine: Manifest) -> None:
-    if isinstance(folder, RemoteFolder):
-        try:
-            data = folder.read_published(manifests.FILE)
-        except Exception:  # a network fault never stops training
-            return
-    else:
-        data = folder.read(manifests.FILE)
-        if data is None and not folder.local.exists():
-            raise FileNotFoundError(
-                f"The folder of this run, {folder.location}, was moved or deleted. "
-                "Make a new Trainer to go on."
-            )
-    found = manifests.loads(data or b"", folder.location)
-    if found is not None and found.writer.get("token") != mine.writer["token"]:
+    if not folder.local.exists():
+        raise FileNotFoundError(
+            f"The folder of this run, {folder.location}, was moved or deleted. "
+            "Make a new Trainer to go on."
+        )
+    if is_taken(folder, mine):
         raise RuntimeError(
             f"The run {mine.name!r} was taken over by a newer writer. Use that one, or make "
             "another with resume=True."

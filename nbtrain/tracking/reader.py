@@ -50,7 +50,7 @@ class Reader:
         self.generation = 0  # grows whenever records that were read before are no longer valid
         self._lock = threading.RLock()
         self._warned: set[str] = set()
-        self._forget()
+        self.forget()
 
     def refresh(self) -> None:
         with self._lock:
@@ -87,6 +87,14 @@ class Reader:
         index = np.flatnonzero(record.steps == step)[-1]
         return record.values[index] if kind == records.TEXT else record.values[index, ...].copy()
 
+    def tensors_in_order(self, kind: str, key: str) -> Iterator[Record]:
+        """The values that count, by ascending step, a record at a time."""
+        outline = self.outline(kind, key)
+        for entry, steps in itertools.groupby(sorted(outline), key=lambda step: outline[step][0]):
+            wanted = list(steps)
+            for record in self._records([entry]):
+                yield record.where(np.isin(record.steps, wanted)).in_order()
+
     def find_tensor(self, key: str, step: int | None) -> Any:
         kinds = {at: kind for kind in records.PICTURED for at in self.outline(kind, key)}
         if not kinds:
@@ -107,6 +115,11 @@ class Reader:
 
     def summary(self) -> tuple[int, dict[str, Any], dict[str, int]]:
         """The run's last step, and each metric's last value and last step."""
+        if self._summary is None:
+            self._summary = self._summarize()
+        return self._summary
+
+    def _summarize(self) -> tuple[int, dict[str, Any], dict[str, int]]:
         found = (self.series(records.SCALAR, key, keep=False) for key in self.keys(records.SCALAR))
         last = [series.where(slice(-1, None)) for series in found if series is not None]
         steps = {one.key: int(one.steps[0]) for one in last}
@@ -117,8 +130,9 @@ class Reader:
     def _pictured(self) -> list[tuple[str, str]]:
         return [name for name in self._index if name[0] in records.PICTURED]
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self.generation += 1
+        self._summary: tuple[int, dict[str, Any], dict[str, int]] | None = None
         self._scanners: dict[str, frames.Scanner] = {}
         self._entries: list[Any] = []
         self._index: dict[tuple[str, str], list[Any]] = {}
@@ -126,6 +140,7 @@ class Reader:
         self._outlines: dict[tuple[str, str], tuple[int, dict[int, Any]]] = {}
 
     def _add(self, kind: str, key: str, entry: Any) -> None:
+        self._summary = None
         self._entries.append((kind, entry))
         self._index.setdefault((kind, key), []).append(entry)
 
@@ -167,7 +182,7 @@ class RecordReader(Reader):
             if file.name in self._scanners
         )
         if shrunk or not self._limits.items() <= limits.items():
-            self._forget()
+            self.forget()
         self._limits = limits
         for file in files:
             scanner = self._scanners.setdefault(file.name, frames.Scanner())
@@ -181,11 +196,11 @@ class RecordReader(Reader):
                 tag = records.peek_tag(head)
                 if tag not in self._tags:
                     # A damaged tag looks like a new key, so a key's first record is checked now.
-                    record = records.decode(frames.payload(file, offset, length) or b"")
-                    if record is None or tag is None:
+                    if tag is None or frames.payload(file, offset, length) is None:
                         scanner.damaged = True
                         continue
-                    self._tags[tag] = record.kind, record.key
+                    kind, _, key = tag.decode(errors="replace").partition("/")
+                    self._tags[tag] = kind, key
                 self._add(*self._tags[tag], (name, offset, length))
         if scanner.damaged:
             self._report_damage(name)

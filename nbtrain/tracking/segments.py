@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 
 from nbtrain.tracking import frames, records
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.inbox import PROTO
 from nbtrain.tracking.manifest import Manifest
-from nbtrain.tracking.reader import data_files
+from nbtrain.tracking.reader import DataFile, data_files
 from nbtrain.tracking.records import Record
 from nbtrain.tracking.tensorboard import Encoder
 
@@ -31,7 +30,7 @@ class Segments:
         self._pair: tuple[str, str] | None = None
         files = data_files(folder)
         self._number = max((file.number for file in files), default=0)
-        # A rewind stays open, and can be changed, until something is written after it.
+        # A rewind stays open, and can be changed, until a fit writes after it.
         self._open_rewind = files[-1] if files and files[-1].after is not None else None
         self._attempt_from: int | None = max(manifest.step, 0) if files else -1
         self.backlog = 0
@@ -44,12 +43,8 @@ class Segments:
     def rewind(self, step: int) -> None:
         """Record that the steps after `step` are abandoned."""
         self.close()
-        self._number += 1
-        (self._folder.local / "data").mkdir(exist_ok=True)
-        self._folder.write(f"data/{self._number:06d}-after-{step}.rec", b"")
-        if self._open_rewind is not None:
-            self._folder.remove(self._open_rewind.name)
-        self._open_rewind, self._attempt_from = data_files(self._folder)[-1], step
+        self._mark(step)
+        self._attempt_from = step
 
     def add(self, batch: list[Record]) -> bool:
         """Queue records. False if they were dropped, because too much is queued already."""
@@ -65,7 +60,7 @@ class Segments:
     def write(self) -> None:
         while self._queue:
             name, data = self._queue[0]
-            if name.startswith("data/") and not self._exists(name):
+            if name.startswith("data/"):
                 (self._folder.local / "data").mkdir(exist_ok=True)
             with open(self._folder.local / name, "ab", buffering=0) as file:
                 count = file.write(data)
@@ -80,21 +75,33 @@ class Segments:
         self._pair = None
         return {name for name, _ in self._queue}
 
+    def abandon(self) -> None:
+        self._queue.clear()
+        self.backlog = 0
+
     def _open(self) -> tuple[str, str]:
         self._number += 1
         manifest = self._manifest
         board = f"events.out.tfevents.{int(manifest.created)}.nbtrain.{self._number:06d}"
-        self._pair, self._open_rewind = (f"data/{self._number:06d}.rec", board), None
+        self._pair = f"data/{self._number:06d}.rec", board
         self._enqueue(board, self._encoder.file_header())
-        if self._attempt_from is not None:
+        if self.rewound_to is not None and manifest.status != "running":
+            self._mark(self.rewound_to)  # a log between fits abandons nothing
+        elif self._attempt_from is not None:
             start = self._encoder.attempt(self._attempt_from, manifest.name, manifest.config)
             self._enqueue(board, start)
-            self._attempt_from = None
+            self._attempt_from = self._open_rewind = None
         return self._pair
+
+    def _mark(self, step: int) -> None:
+        self._number += 1
+        marker = DataFile(self._number, step, f"data/{self._number:06d}-after-{step}.rec", 0)
+        (self._folder.local / "data").mkdir(exist_ok=True)
+        self._folder.write(marker.name, b"")
+        if self._open_rewind is not None:
+            self._folder.remove(self._open_rewind.name)
+        self._open_rewind = marker
 
     def _enqueue(self, name: str, data: bytes) -> None:
         self._queue.append((name, memoryview(data)))
         self.backlog += len(data)
-
-    def _exists(self, name: str) -> bool:
-        return os.path.exists(self._folder.local / name)

@@ -25,6 +25,7 @@ class Store:
         self.known = manifest  # as last read
         self.writer = writer
         self.view: Any = None  # what a live display keeps from one fit to the next
+        self._name: str | None = None
         self._reader: Reader | None = None
 
     @classmethod
@@ -39,11 +40,13 @@ class Store:
             )
         return cls(folder, manifest)
 
+    def rename(self, name: str) -> None:
+        """Show the run under another name. Nothing on the disk changes."""
+        self._name = self.known.name = name
+
     def manifest(self) -> Manifest:
         """The run as it stands now."""
-        if self.known.source != "tensorboard":
-            self._flush()
-            self.known = catalog.read(self.folder) or self.known
+        self._reread()
         if self.writer is not None and self.writer.manifest.writer == self.known.writer:
             return self.writer.manifest  # ahead of the file if the disk is full
         manifest = replace(self.known, status=self.known.current_status())
@@ -61,7 +64,7 @@ class Store:
 
             foreign = self.known.source == "tensorboard"
             self._reader = (ForeignReader if foreign else RecordReader)(self.folder)
-        self._flush()
+        self._reread()
         self._reader.refresh()
         return self._reader
 
@@ -79,9 +82,15 @@ class Store:
             os.close(os.open(self.folder.local / STOP_FILE, os.O_CREAT | os.O_EXCL, 0o666))
         return True
 
-    def _flush(self) -> None:
+    def _reread(self) -> None:
+        if self.known.source == "tensorboard":
+            return
         for writer in self._writers():
             writer.flush()
+        found = catalog.read(self.folder) or self.known
+        if found.id != self.known.id and self._reader is not None:  # a new run in the same place
+            self._reader.forget()
+        self.known = replace(found, name=self._name or found.name)
 
     def _writers(self) -> list[Writer]:
         module = sys.modules.get("nbtrain.tracking.writer")  # if it is not loaded, none exists

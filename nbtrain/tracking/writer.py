@@ -68,6 +68,9 @@ class Writer:
         with self._writing, ownership.exclusively(self.folder):
             ownership.check_owner(self.folder, self.manifest)
             (self.folder.local / STOP_FILE).unlink(missing_ok=True)
+            if self.rewound_to is not None:
+                self.flush()
+                self._segments.close()
             self.manifest.status = "running"
             self._write([])
         self._wake()
@@ -80,6 +83,11 @@ class Writer:
         self.settle()
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "A run is written by the process that started it, and this is a forked one. "
+                "Send the values back, or start a run here with nbtrain.track."
+            )
         refusal = None
         for key, value in values.items():
             try:
@@ -104,10 +112,11 @@ class Writer:
         if not self._collecting.acquire(blocking=wait):
             return
         try:
-            batch = self.inbox.collect(wait=wait)
+            batch, count = self.inbox.peek(wait=wait)
             for record in batch:
                 self._summarize(record)
             self._collected += batch
+            self.inbox.discard(count)  # only now, so that an Interrupt loses nothing
             self.collected += len(batch)
             if (listener := self.listener) is not None:
                 listener.extend(batch)
@@ -117,11 +126,14 @@ class Writer:
     def flush(self) -> None:
         """Write what was logged so far to the local disk."""
         with self._writing:
-            with self._collecting:
-                self.collect()
-                batch, self._collected = self._collected, []
+            self.collect()
+            batch = self._collected[:]
             if batch or self._segments.backlog:
-                self._write(batch)
+                try:
+                    self._write(batch)
+                except Exception as error:  # trying them again would block all later values
+                    self._say(f"Some values could not be recorded: {error!r}")
+                del self._collected[: len(batch)]
 
     def touch(self) -> None:
         """Something else in the folder has changed, and is due for upload."""
@@ -136,7 +148,7 @@ class Writer:
         self.keep_up()
 
     def rewind(self, step: int) -> None:
-        """Abandon the steps after `step`. Until more is written, another rewind undoes this."""
+        """Abandon the steps after `step`. Until a fit writes, another rewind undoes this."""
         with self._writing:
             self.flush()
             ownership.check_owner(self.folder, self.manifest)
@@ -145,7 +157,11 @@ class Writer:
             self.recount()
             self.manifest.step = max(step, 0)
             self._write([])
-        self.settle()
+        if not self.held:
+            self.settle()
+
+    def last_step_of(self, key: str) -> int:
+        return self._last_steps.get(key, -1)
 
     def recount(self) -> None:
         """Take the step and the summary from the records, which a crash can leave ahead."""
@@ -163,6 +179,12 @@ class Writer:
 
     def _write(self, batch: list[Record]) -> None:
         where = self.folder.local
+        if self._mirror is None and ownership.is_taken(self.folder, self.manifest):
+            self._segments.abandon()
+            self._unsaved = False
+            if batch:
+                self._say(f"{where} belongs to another writer now, so these values are dropped.")
+            return
         if not self._segments.add(batch):
             self._say(f"Values are being dropped, because {where} still cannot be written.")
         try:
@@ -252,7 +274,7 @@ def take_over(folder: Folder, source: str, config: dict[str, Any] | None) -> Wri
 
 
 def open_rewind(folder: Folder) -> int | None:
-    """The step that the run went back to, if nothing has been written since."""
+    """The step that the run went back to, if no fit has written since."""
     return next((file.after for file in data_files(folder)[-1:]), None)
 
 

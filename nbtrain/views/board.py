@@ -67,8 +67,9 @@ class Board:
         album = self.albums.get(record.key)
         if album is None or album.kind != record.kind:
             album = self.albums[record.key] = Album(record.kind)
-        if len((later := record.where(record.steps >= album.last)).steps):
-            album.add(later)
+        self.out_of_order |= bool(record.steps[0] <= album.last)
+        if record.steps[0] > album.last:
+            album.add(record)
 
     def _follows(self, line: Line, record: Record) -> bool:
         follows = not line.count or bool(record.steps[0] > line.last)
@@ -152,5 +153,7 @@ class Follower:
         for kind in (kind for kind in self._kinds if kind not in records.PICTURED):
             found = (reader.series(kind, key, keep=False) for key in reader.keys(kind))
             self.board.add(series for series in found if series is not None)
-        self._read, tensors = reader.since(0, set(self._kinds) & set(records.PICTURED))
-        self.board.add(tensors)
+        for kind in (kind for kind in self._kinds if kind in records.PICTURED):
+            for key in reader.keys(kind):
+                self.board.add(reader.tensors_in_order(kind, key))
+        self._read, self.board.out_of_order = reader.since(0, ())[0], False

@@ -72,16 +72,18 @@ class _Live(Display):
         threading.Thread(target=self._fill_in, name="nbtrain-display", daemon=True).start()
 
     def tick(self, *, urgent: bool = False) -> None:
-        now = time.monotonic()
-        if now >= self._next or (urgent and now > self._drawn + 0.1):
+        if (now := time.monotonic()) >= self._next or urgent:
             cost = self._draw_safely()
             self._next = now + min(max(_FRAME_PERIOD, cost / _TIME_SHARE), 2 * _IDLE_PERIOD)
 
     def close(self) -> None:
         self._closed.set()
         with self._lock:
-            self._subject.followers[0].stop_listening()
-            self._finish()
+            try:
+                self._subject.followers[0].stop_listening()
+                self._finish()
+            except Exception as error:
+                warn(f"The run is whole, but its display has failed: {error!r}")
         notebook.mark_shown(self._store)
 
     def _fill_in(self) -> None:

@@ -19,6 +19,7 @@ from nbtrain.views.thinning import Line, ReplicaRows, Stray
 LIVE_BYTES = 160_000
 MAX_CURVED_RUNS = 24
 _MAX_LISTED_RUNS = 500
+_LISTED_RUN_BYTES = 1500
 _BUCKET_BYTES = 28
 _LEAST_SERIES_BYTES = 700
 
@@ -135,16 +136,27 @@ class Subject:
         self, budget: int = LIVE_BYTES, query: Query = Query(), *, paths: bool = True
     ) -> Snapshot:
         """The runs as last updated, in about `budget` bytes, however long they are."""
-        boards = [f.between(*query.steps) if query.steps else f.board for f in self.followers]
+        followers = self.followers[-max(2, budget // _LISTED_RUN_BYTES) :]
+        boards = [f.between(*query.steps) if query.steps else f.board for f in followers]
         share = budget // max(1, sum(bool(board.lines) for board in boards))
-        views, left_out = [], self._unlisted
-        for follower, board in zip(self.followers, boards, strict=True):
+        configs = [flatten(follower.manifest.config) for follower in followers]
+        differing = _differing(configs)
+        room = max(8, budget // 100 // max(1, len(followers)))
+        views, left_out = [], self._unlisted + len(self.followers) - len(followers)
+        for follower, board, config in zip(followers, boards, configs, strict=True):
             location = follower.store.folder.location if paths else ""
-            room = max(8, budget // 100 // len(boards))
-            view, dropped = _fill(_header(follower.manifest, location, room), board, share, query)
+            config = {key: config[key] for key in differing if key in config} | config
+            header = _header(replace(follower.manifest, config=config), location, room)
+            view, dropped = _fill(header, board, share, query)
             views.append(_with_tensor(view, follower.store, query))
             left_out += dropped
         return Snapshot(views, self.compare, left_out)
+
+
+def _differing(configs: list[dict[str, Any]]) -> list[str]:
+    """These keys go first, so that they are never the ones left out."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({repr(config.get(key, ...)) for config in configs}) > 1]
 
 
 def _header(manifest: Manifest, path: str, room: int) -> RunView:
@@ -235,6 +247,7 @@ def _charts(keys: list[str]) -> dict[str, tuple[str, str]]:
     """Each key's chart and its label there: `eval/loss` goes with `loss`."""
     tails = [key.partition("/")[2] for key in keys]
     known = set(keys) | {tail for key, tail in zip(keys, tails, strict=True) if _is_split(key)}
+    known -= {key for key in keys if f"train/{key}" in known}  # or two lines would have one label
     return {
         key: (tail, key.partition("/")[0]) if tail and tail in known else (key, "train")
         for key, tail in zip(keys, tails, strict=True)

@@ -50,7 +50,7 @@ def watch(store: Store) -> str:
         while True:
             subject.update()
             snapshot = subject.snapshot(text.BYTES)
-            if snapshot.runs[0].status not in ("created", "running"):
+            if not subject.followers[0].manifest.may_go_on():
                 break
             if screen is not None:
                 screen.show(snapshot, with_tables=True)

@@ -1,4 +1,5 @@
 import itertools
+import signal
 import time
 
 import jax.numpy as jnp
@@ -142,3 +143,27 @@ def test_ids_that_do_not_fit_are_refused_and_not_wrapped():
 def test_bad_arrays(data, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nbtrain.Arrays(data, 4, **options)
+
+
+def test_a_loader_may_read_the_model():
+    trainer = counter_trainer()
+    trainer.fit((np.full(2, jobs.updates(trainer)) for _ in range(6)), steps=6, steps_per_chunk=1)
+    assert losses(trainer) == [*range(6)]
+
+
+def test_a_loader_that_an_interrupt_has_broken_is_opened_again():
+    def data():
+        born = len(interrupts)
+        for batch in numbered(20):
+            if len(interrupts) > born:
+                raise RuntimeError("a worker exited unexpectedly")
+            yield batch
+
+    def interrupt(trainer):
+        interrupts.append(signal.raise_signal(signal.SIGINT))
+
+    trainer, interrupts = counter_trainer(), []
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(data, epochs=1, callbacks=[nbtrain.Every(3, interrupt)])
+    trainer.fit(data, epochs=1)
+    assert losses(trainer) == [*range(20)]

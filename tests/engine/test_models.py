@@ -335,3 +335,29 @@ def test_debug_sees_values_and_changes_nothing(tmp_path):
         float(loss.mean()), rel=1e-5
     )
     assert trainer.step == 3
+
+
+def test_a_callback_may_copy_trained_weights_to_frozen_ones():
+    model = jobs.Counter()
+    model.target = nnx.Variable(jnp.zeros(()))
+    sync = nbtrain.Every(
+        4, lambda trainer: nnx.update(model, {"target": nnx.pure(nnx.state(model))["w"]})
+    )
+    nbtrain.Trainer(model, optax.sgd(1.0), echo).fit(numbered(10), epochs=1, callbacks=[sync])
+    assert (model.w[...], model.target[...]) == (10, 8)
+
+
+def test_a_models_own_noise_differs_between_evaluation_batches():
+    model = jobs.Counter()
+    model.rngs = nnx.Rngs(0)
+    trainer = nbtrain.Trainer(model, optax.sgd(1.0), echo)
+    noise = trainer.predict(numbered(3), lambda model, x: jax.random.normal(model.rngs(), x.shape))
+    assert len(set(noise)) == 6
+
+
+@pytest.mark.parametrize("name", ["head", "extra"])
+def test_changing_the_layers_asks_for_a_new_trainer(name):
+    trainer = jobs.net_trainer()
+    setattr(trainer.model, name, nnx.Linear(16, 5, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="make a new Trainer"):
+        trainer.fit(DATA, steps=1)

@@ -110,3 +110,22 @@ def test_importing_and_training_change_no_setting():
         assert before[0] == jax.config.values
     """
     assert output_of(script(code)) == ""
+
+
+def test_a_worker_forked_during_a_fit_can_be_terminated():
+    code = """
+        import multiprocessing, time, warnings, nbtrain
+        from tests import jobs
+
+        def work(trainer):
+            worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            worker.start()
+            time.sleep(0.5)
+            worker.terminate()
+            worker.join(60)
+            print("exit code", worker.exitcode)
+            worker.kill()
+
+        jobs.counter_trainer().fit(jobs.numbered(1), steps=1, callbacks=[nbtrain.Every(1, work)])
+    """
+    assert "exit code -15" in output_of(script(code))

@@ -92,7 +92,8 @@ def test_early_stopping_and_the_best_checkpoint_survive_a_resume():
     assert fit(make(), 9).status == "finished"  # best at 4, bad at 6 and 8; 9 uses no patience
     trainer = make()
     assert (fit(trainer, 40).status, trainer.step, checkpoints(trainer)) == ("stopped", 10, [4, 10])
-    model = jobs.Counter()
+    assert fit(make(), 40).step == 10
+    trainer, model = make(), jobs.Counter()
     nbtrain.load(model, trainer.run, which="best")
     trainer.restore("best")
     assert updates(trainer) == model.w[...] == trainer.step == 4
@@ -170,9 +171,10 @@ def test_a_failed_save_warns_and_training_goes_on(monkeypatch):
         real(self, path, arrays)
 
     monkeypatch.setattr(engine_checkpoints.Checkpoints, "_write", write)
-    trainer = counter_trainer()
+    trainer = counter_trainer(eval_fn=lambda model, x: x + abs(model.w[...] - 3.5))
+    best = {"eval_data": numbered(1), "eval_every": 2, "keep_best": ("eval/loss", "min"), "keep": 1}
     with pytest.warns(UserWarning, match="could not be saved.*No space"):
-        assert trainer.fit(numbered(9), steps=6, save_every=2).status == "finished"
+        assert trainer.fit(numbered(9), steps=6, save_every=2, **best).status == "finished"
     assert checkpoints(trainer) == [2, 6]
 
 
@@ -283,3 +285,48 @@ def test_a_remote_run_resumes_with_its_checkpoints(tmp_path):
         jobs.assert_same_bits(model, second.model)
     with pytest.raises(RuntimeError, match="taken over"):
         first.fit(DATA, steps=1)
+
+
+@pytest.mark.parametrize("hit_at", [2, 4, 6])
+def test_a_script_with_two_stages_resumes_in_the_right_one(hit_at):
+    def script(trainer, callbacks):
+        for start, total in ((0, 4), (100, 8)):
+            if not (callbacks and trainer.step >= hit_at):
+                trainer.fit(numbered(10, start), max_steps=total, callbacks=callbacks)
+
+    script(counter_trainer(resume=True), [nbtrain.Every(hit_at, lambda trainer: trainer.stop())])
+    script(trainer := counter_trainer(resume=True), [])
+    assert losses(trainer) == [0, 1, 2, 3, 100, 101, 102, 103]
+
+
+def test_data_of_another_length_after_a_restore_starts_at_its_beginning():
+    trainer = counter_trainer()
+    trainer.fit(numbered(20), steps=12)
+    trainer.restore()
+    with pytest.warns(UserWarning, match="20 batches.*5 batches"):
+        trainer.fit(numbered(5, 100), epochs=1)
+    assert losses(trainer)[12:] == [*range(100, 105)]
+
+
+def test_logging_after_a_restore_abandons_nothing():
+    trainer, data = counter_trainer(), numbered(9)
+    run = trainer.fit(data, steps=6, save_every=2)
+    trainer.restore(2)
+    run.log({"test": 0.5})
+    assert run.history().to_numpy().tolist()[1:] == [[1, 0.5]]
+    trainer.restore("last")
+    assert (losses(trainer), checkpoints(trainer)) == ([*range(6)], [2, 4, 6])
+    trainer.restore(2)
+    run.log({"more": 1.5})
+    trainer.fit(data, steps=1)
+    assert (losses(trainer), run.summary) == ([0, 1, 2], {"loss": 2, "test": 0.5, "more": 1.5})
+    assert tensorboard_values(run.path, "loss")[0] == [1, 2, 3]
+
+
+def test_a_failed_last_evaluation_can_be_made_up():
+    with pytest.raises(ZeroDivisionError):
+        counter_trainer(summarize=lambda values: 1 / 0).fit(
+            numbered(3), epochs=1, eval_data=numbered(2)
+        )
+    run = counter_trainer(resume=True).fit(numbered(3), epochs=1, eval_data=numbered(2))
+    assert (run.status, run.step, run.summary["eval/loss"]) == ("finished", 3, 0.5)

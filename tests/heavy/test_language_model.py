@@ -8,7 +8,7 @@ pytestmark = pytest.mark.heavy
 
 
 def test_the_pretrained_logits_match_transformers():
-    """That tuning lowers the held-out perplexity is an output of the notebook, which nbval checks."""
+    """That tuning lowers the perplexity is an output of the notebook, which nbval checks."""
     torch, transformers = need_module("torch"), need_module("transformers")
     model = run_cells("class Gpt2", "def convert")["model"]
     tokens = np.random.default_rng(0).integers(0, 50257, (2, 24))

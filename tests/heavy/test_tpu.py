@@ -19,7 +19,9 @@ ISOLATED = {
 }
 
 
-@pytest.mark.parametrize(("topology", "chips"), [("v5e:1x1", 1), ("v5e:2x4", 8), ("v5e:16x16", 256)])
+@pytest.mark.parametrize(
+    ("topology", "chips"), [("v5e:1x1", 1), ("v5e:2x4", 8), ("v5e:16x16", 256)]
+)
 def test_the_tpu_compiler_accepts_the_chunk_programs(topology, chips):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-n", "true"]).returncode:
         pytest.skip("needs `unshare -n`")

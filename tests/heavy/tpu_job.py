@@ -7,7 +7,9 @@ import sys
 
 if __name__ == "__main__":
     # libtpu would ask the cloud's metadata address for its settings.
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "needs a namespace without a network"
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], (
+        "needs a namespace without a network"
+    )
 
     import jax
     import numpy as np
@@ -25,9 +27,15 @@ if __name__ == "__main__":
     gpt2, rows = run_cells("class Gpt2"), 8 * mesh.size
 
     def images(*shape):
-        return {"image": np.zeros((4 * rows, *shape), np.float32), "label": np.zeros(4 * rows, np.int32)}
+        return {
+            "image": np.zeros((4 * rows, *shape), np.float32),
+            "label": np.zeros(4 * rows, np.int32),
+        }
 
-    text = {"tokens": np.zeros((4 * rows, 129), np.int32), "mask": np.ones((4 * rows, 129), np.int32)}
+    text = {
+        "tokens": np.zeros((4 * rows, 129), np.int32),
+        "mask": np.ones((4 * rows, 129), np.int32),
+    }
     language_model = functools.partial(nnx.eval_shape, lambda: gpt2["Gpt2"](nnx.Rngs(0)))
     jobs = {
         "mlp": (lambda: workloads.mlp(784, 256), workloads.loss_fn, images(784), {}),
@@ -49,7 +57,9 @@ if __name__ == "__main__":
         found[job] = {
             "devices": mesh.size,
             "loops": report.hlo.count(" while("),
-            "host transfers": [word for word in transfers if word in report.hlo.split("StackFrames")[-1]],
+            "host transfers": [
+                word for word in transfers if word in report.hlo.split("StackFrames")[-1]
+            ],
             "collectives": report.collectives,
             "MiB": round(report.memory_per_device / 2**20),
         }

@@ -126,7 +126,7 @@ def test_interrupt_where_stop_cannot_reach(page, server, expect, tmp_path):
     command(page, "notebook:interrupt-kernel")
     error = page.locator(".jp-OutputArea-output[data-mime-type*=stderr], [data-mime-type*=error]")
     expect(error).to_have_text(
-        re.compile(r"^\s*Interrupted at step [\d,]+, and saved\. Call fit again to go on\.\s*$")
+        re.compile(r"^\s*Interrupted at step [\d,]+, and saved\. Fit again to go on\.\s*$")
     )
     expect(page.locator(".jp-InputPrompt").nth(2)).to_have_text("[ ]:")
     page.locator(".jp-Cell .cm-content").nth(2).click()

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbtrain
-from nbtrain.tracking import folder, frames, mirror, segments, writer
+from nbtrain.tracking import folder, frames, inbox, mirror, segments, writer
 from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
 
@@ -247,3 +247,52 @@ def test_on_drive_no_file_is_appended_to(monkeypatch, tmp_path):
                 assert seen.setdefault(path, path.read_bytes()) == path.read_bytes()
     assert nbtrain.Run("drive/runs/a").history()["loss"].tolist() == [1, 2, 3]
     assert tensorboard_values(run.path, "loss")[0] == [1, 2, 3]
+
+
+def test_a_new_run_in_a_deleted_runs_place_is_its_own():
+    old = nbtrain.track("a", config={"n": 1})
+    old.log({"loss": 1})
+    reader = nbtrain.Run(old.path)
+    reader.history()
+    shutil.rmtree("runs")
+    with nbtrain.track("a", config={"n": 2}) as new:
+        new.log({"loss": 20, "other": 1})
+    with pytest.warns(UserWarning, match="another writer"):
+        old.log({"loss": 2})
+        old.finish()
+    assert (reader.config, reader.history()["loss"].tolist()) == ({"n": 2}, [20])
+
+
+def test_an_interrupt_while_collecting_loses_nothing(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with nbtrain.track() as run, run._store.writer._writing, monkeypatch.context() as patch:
+        run.log({"loss": 1})
+        patch.setattr(inbox, "_join", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run.history()
+    assert run.summary == {"loss": 1}
+
+
+def test_a_forked_child_is_told_that_it_cannot_log(monkeypatch):
+    with nbtrain.track() as run, monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(RuntimeError, match="forked"):
+            run.log({"loss": 1})
+
+
+def test_waiting_for_an_upload_ends_although_the_run_goes_on(monkeypatch, tmp_path):
+    real = folder.RemoteFolder.publish
+
+    def publish(self, name):
+        real(self, name)
+        writers[0].touch()  # as a heartbeat does during a slow upload
+
+    with nbtrain.track(dir=f"memory://{tmp_path.name}") as run:
+        writers = [run._store.writer]
+        monkeypatch.setattr(folder.RemoteFolder, "publish", publish)
+        run.log({"loss": 1})
+        writers[0].settle()
+        assert nbtrain.Run(run.path).summary == {"loss": 1}
+        monkeypatch.setattr(folder.RemoteFolder, "publish", real)

@@ -100,3 +100,10 @@ def test_reading_and_tracking_never_import_jax():
         assert not {"jax", "flax", "torch", "boto3"} & set(sys.modules)
     """
     output_of(script(code))
+
+
+def test_namesakes_can_be_told_apart(sweep):
+    assert sweep["sweep-1"].config == {"lr": 0.1}
+    for place in ("nested/a", "nested/b"):
+        nbtrain.track(dir=place).finish()
+    assert list(nbtrain.runs("nested").table().index) == ["a/run", "b/run"]

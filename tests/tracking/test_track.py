@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import enum
 import math
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import nbtrain
-from tests.support import need_module, output_of, script
+from tests.support import need, need_module, output_of, script
 
 names = st.text(min_size=1, max_size=30)
 numbers = st.floats() | st.integers() | st.booleans() | st.integers(-(2**80), 2**80)
@@ -226,6 +227,8 @@ def test_a_script_that_forgets_finish(ending, status):
 
 
 def test_provenance(tmp_path, monkeypatch):
+    need(shutil.which("git"), "git")
+
     def git(*words):
         command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *words]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
@@ -244,3 +247,29 @@ def test_provenance(tmp_path, monkeypatch):
     found = provenance()
     assert (found["git"]["dirty"], found["packages"]["numpy"]) == (True, np.__version__)
     assert found["devices"]
+
+
+def test_an_earlier_explicit_step_does_not_move_the_automatic_one():
+    with nbtrain.track() as run:
+        for loss in range(6):
+            run.log({"loss": loss})
+            run.log({"accuracy": 0.5}, step=loss // 3)
+    assert run.history("loss")["loss"].tolist() == [*range(6)]
+
+
+def test_a_resume_that_logs_its_opening_values_again_drops_nothing():
+    for losses in ((1, 2, 3), (4,)):
+        with nbtrain.track(resume=True) as run:
+            run.log({"parameters": 10}, step=0)
+            for loss in losses:
+                run.log({"loss": loss}, step=loss)
+    assert run.history("loss")["loss"].tolist() == [1, 2, 3, 4]
+
+
+def test_string_enums_masks_and_pillow_images():
+    key = enum.Enum("Key", {"LOSS": "loss"}, type=str).LOSS
+    picture = nbtrain.Image(need_module("PIL.Image").new("RGB", (3, 2)))
+    with nbtrain.track() as run:
+        run.log({key: 1, "masked": np.ma.array([1, 2], mask=[0, 1]), "picture": picture})
+    assert (list(run.history()), run.tensor("picture").shape) == (["loss"], (2, 3, 3))
+    np.testing.assert_array_equal(run.tensor("masked"), [1, np.nan])

@@ -22,6 +22,7 @@ def synthetic(steps=500, replicas=8, metrics=2, odd=None, spike=None, kinds=None
     with nbtrain.track("synthetic", display="none", **options) as run:
         writer = run._store.writer
         writer.manifest.progress.devices = [f"cpu:{r}" for r in range(replicas)]
+        writer.manifest.progress.memory = [[3 * 2**29, 2**34]] * replicas
         for key in ["loss", *(f"metric {i}" for i in range(1, metrics))]:
             curve = 0.3 + 2 / np.linspace(1, 20, steps, dtype=np.float32)[:, None]
             rows = curve * (0.7 + 0.6 * random.random((steps, replicas), np.float32))

@@ -96,6 +96,7 @@ def test_the_replica_table_follows_the_cursor_and_marks_a_stray(page, show, expe
     first = page.locator(".replicas tbody tr").first
     expect(page.locator(".replicas tbody tr")).to_have_count(256)
     expect(first).to_contain_text(f"200cpu:200▲ {run.replicas('loss')[200][200]:.4f}")
+    expect(first).to_contain_text("1.5 / 16.0 GiB")
     page.locator(".plot").first.focus()
     page.keyboard.press("ArrowLeft")
     expect(page.locator(".replicas thead")).to_contain_text("step 199")

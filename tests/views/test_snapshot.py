@@ -132,3 +132,32 @@ def test_a_terminal_gets_a_bar_and_a_final_table():
         assert child.wait(60) == 0
     shown = os.read(reading, 10**6).decode()
     assert "━" in shown and "job: finished | step 4" in shown
+
+
+def test_a_large_comparison_keeps_the_config_that_differs_and_its_size():
+    for lr in range(150):
+        with nbtrain.track(config={f"key {i}": i for i in range(100)} | {"lr": lr}) as run:
+            run.log({"loss": 1 / (lr + 1)})
+    subject = Subject(nbtrain.runs()._stores(), compare=True)
+    subject.update()
+    assert tables.comparison(subject.snapshot().runs).head == [
+        "run",
+        "status",
+        "lr",
+        "step",
+        "loss",
+    ]
+    assert len(json.dumps(notebook.lasting(subject))) < 200_000
+
+
+def test_odd_keys_steps_and_values_all_show():
+    with nbtrain.track(display="summary") as run:
+        for step in (5, 5, 2):
+            run.log(
+                {"loss": 1, "train/loss": 2, "tiny": 1e-323, "bars": np.full(2, step)}, step=step
+            )
+            run.history()
+    view = snapshot_of(run).runs[0]
+    assert tables.latest(view).rows[:2] == [["loss", "1"], ["train/loss", "2"]]
+    assert view.tensors[0].steps == [2, 5]
+    assert run.report("odd.html").exists()

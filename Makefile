@@ -85,12 +85,13 @@ endef
 
 .venv-colab/.ready: pyproject.toml colab-pins.txt
 	$(call environment,.venv-colab,$(COLAB_PYTHON))
-	.venv-colab/bin/pip install --quiet -c colab-pins.txt -e . --group core-test grain tensorboard
+	.venv-colab/bin/pip install --quiet -c colab-pins.txt -e . --group core-test grain \
+		tensorboard "setuptools<81"
 	@touch $@
 
 .venv-widgets7/.ready: pyproject.toml colab-pins.txt
 	$(call environment,.venv-widgets7,$(PYTHON))
-	.venv-widgets7/bin/pip install --quiet -c colab-pins.txt -e . "jupyterlab<4" "jupyterlab_widgets<2"
+	.venv-widgets7/bin/pip install --quiet -c colab-pins.txt -e . "jupyterlab<4" "jupyterlab_widgets<2" pytest
 	rm -rf .venv-widgets7/share/jupyter/labextensions/nbtrain
 	@touch $@
 

@@ -97,14 +97,16 @@ def jupyter(folder, *, app="lab", python=sys.executable, env=None):
     settings = folder / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    (config := folder / "JUPYTER_CONFIG_DIR/labconfig").mkdir(exist_ok=True)
+    (config / "page_config.json").write_text('{"exposeAppInBrowser": true}')
     options = [
+        "--expose-app-in-browser",
         "--no-browser",
         "--allow-root",
         "--ip=127.0.0.1",
         f"--port={port}",
         f"--IdentityProvider.token={TOKEN}",
         f"--ServerApp.root_dir={root}",
-        "--expose-app-in-browser",
         "--LabApp.news_url=None",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",

@@ -147,5 +147,5 @@ def _fold(held: jax.Array, tensor: Tensor, i: Any) -> Any:
     if tensor.reduce == "each":
         return _store(held, tensor.x, i)
     if _is_count(tensor):  # in halves, neither of which can overflow within one launch
-        return held + jnp.stack([tensor.x >> 16, tensor.x & 0xFFFF])
+        return held + jnp.stack([jnp.right_shift(tensor.x, 16), jnp.bitwise_and(tensor.x, 0xFFFF)])
     return tensor.x if tensor.reduce == "last" else held + tensor.x

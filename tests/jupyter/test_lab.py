@@ -169,16 +169,19 @@ def test_fifty_fits_leave_the_kernel_and_the_page_flat(page, server, expect):
             gc.collect()
             sizes.append(psutil.Process().memory_info().rss / 2**20)
         alive = sum(isinstance(thing, ipywidgets.Widget) for thing in gc.get_objects())
-        print("result", alive, round(sizes[-1] - sizes[19]), threading.active_count())
+        with open("result.txt", "w") as file:
+            print(alive, round(sizes[-1] - sizes[19]), threading.active_count(), file=file)
     """
     server.open(page, "many.ipynb", [SETUP, fits])
     command(page, "notebook:run-all-cells")
-    result = page.get_by_text(re.compile(r"result \d+ -?\d+ \d+"))
-    result.wait_for(timeout=400_000)
-    widgets, growth, threads = map(int, result.inner_text().split()[1:])
+    result = server.root / "result.txt"
+    figures = eventually(lambda: result.exists() and result.read_text().split(), timeout=300)
+    print("widgets, MiB of growth, threads:", figures)
+    widgets, growth, threads = map(int, figures)
+    expect(page.locator(".jp-InputPrompt").nth(1)).to_have_text("[2]:")
     assert widgets == 0 and growth < 40 and threads < 30, (widgets, growth, threads)
     outputs = save(page, server.root / "many.ipynb")["cells"][1]["outputs"]
-    assert len(outputs) == 51 and max(len(json.dumps(output)) for output in outputs) < 200_000
+    assert len(outputs) == 50 and max(len(json.dumps(output)) for output in outputs) < 200_000
     session = page.context.new_cdp_session(page)
     session.send("HeapProfiler.collectGarbage")
     assert session.send("Runtime.getHeapUsage")["usedSize"] < 250e6

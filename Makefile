@@ -2,19 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest -n 2 --dist worksteal
 BUILT := nbtrain/views/dashboard.js nbtrain/jupyter/labextension
-SHIPPED := pyproject.toml $(wildcard nbtrain/jupyter/labextension/static/*)
+# An install copies the extension, so its hash is in the stamp's name.
+BASE := .venv/.base-$(notdir $(wildcard nbtrain/jupyter/labextension/static/remoteEntry.*))
 # The Python that Colab has, where this machine has it too.
 COLAB_PYTHON ?= $(shell for p in python3.13 $(HOME)/.pyenv/versions/3.13*/bin/python $(PYTHON); do \
 	$$p -c "" 2>/dev/null && echo $$p && break; done)
 
 .PHONY: demo lab test lint front-end check-front-end test-colab test-all bench notebooks screenshots
 
-demo: .venv/.base
+demo: $(BASE)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" nbtrain demo
 	@echo "  (after: source .venv/bin/activate). For the live dashboard: make lab"
 
 lab: .venv/.lab
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab notebooks/quickstart.ipynb --ServerApp.root_dir=.
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab notebooks/quickstart.ipynb --ServerApp.root_dir=. \
+		$(if $(filter 0,$(shell id -u)),--allow-root)
 
 test: .venv/.test lint check-front-end
 	$(BIN)/python $(PYTEST)
@@ -64,12 +66,12 @@ define environment
 	$(1)/bin/python -m pip install --quiet "pip>=25.1"
 endef
 
-.venv/.base: $(SHIPPED)
+$(BASE): pyproject.toml
 	$(call environment,.venv,$(PYTHON))
 	$(BIN)/pip install --quiet -e .
 	@touch $@
 
-.venv/.lab: .venv/.base
+.venv/.lab: $(BASE)
 	$(BIN)/pip install --quiet -e ".[lab]"
 	@touch $@
 

@@ -150,7 +150,7 @@ class Keeper:
         folder, saver = resumable.folder, Saver(self._engine, resumable.folder)
         note = None if resumable.step is None else saver.restore(resumable.step)
         made: list[writers.Writer] = []
-        config = self._identity.config
+        config = self._identity.config or None  # none given: the stored one stays
         hosts.from_first(lambda: made.append(writers.take_over(folder, "trainer", config)))
         self._adopt(saver, folder, made[0] if made else None)
         self._rewind(note)

@@ -31,10 +31,6 @@ class Policy:
     keep: int | None = None
     best: Goal | None = None
 
-    @property
-    def saves(self) -> bool:
-        return self.at_end or self.best is not None
-
 
 class Saver:
     """All processes write a checkpoint's arrays. The one with the writer then commits it."""

@@ -33,6 +33,7 @@ def track(
 ) -> Run:
     """Start a run for your own loop, in any framework. End it with `finish()`, or use `with`.
 
+    `name`, `config` and `dir` are as for `Trainer`, and `display` is as for its `fit`.
     With `resume=True` it goes on with the newest run of this name. If you then log a key before
     that key's last step, the run goes back: that step and all later ones are dropped.
 

@@ -20,7 +20,7 @@ from nbtrain.views import plain
 
 _EXIT_CODES = """exit codes:
   0  done
-  1  a run is missing or unreadable, a self-test failed, or a watched run ended badly
+  1  a run or a file is out of reach, a self-test failed, or a watched run ended badly
   2  wrong arguments"""
 _RUN = "a run's name in --dir (the newest run started under it), or its folder"
 

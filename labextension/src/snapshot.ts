@@ -30,7 +30,6 @@ export interface Series {
   key: string;
   chart: string;
   label: string;
-  count: number;
   last: number;
   span: Range;
   steps: Numbers;

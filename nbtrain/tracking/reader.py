@@ -50,6 +50,7 @@ class Reader:
         self.generation = 0  # grows whenever records that were read before are no longer valid
         self._lock = threading.RLock()
         self._warned: set[str] = set()
+        self._summary: tuple[int, dict[str, Any], dict[str, int]] | None
         self.forget()
 
     def refresh(self) -> None:
@@ -132,7 +133,7 @@ class Reader:
 
     def forget(self) -> None:
         self.generation += 1
-        self._summary: tuple[int, dict[str, Any], dict[str, int]] | None = None
+        self._summary = None
         self._scanners: dict[str, frames.Scanner] = {}
         self._entries: list[Any] = []
         self._index: dict[tuple[str, str], list[Any]] = {}

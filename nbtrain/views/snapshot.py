@@ -39,7 +39,6 @@ class Series:
     key: str
     chart: str
     label: str
-    count: int
     last: float
     span: tuple[int, int]
     steps: np.ndarray
@@ -273,8 +272,20 @@ def _series(
     if rows is not None and rows.width > 1:
         spread, _ = rows.band.thinned(limit if means is None else limit // 2)
         band = Band(spread.high_step, spread.low, spread.high)
-    known = line.count, line.last_value, (line.first, line.last)
-    return Series(key, *chart, *known, steps, values, means, marks[:, 0], marks[:, 1], band)
+    span = line.first, line.last
+    return Series(
+        key,
+        chart[0],
+        chart[1],
+        line.last_value,
+        span,
+        steps,
+        values,
+        means,
+        marks[:, 0],
+        marks[:, 1],
+        band,
+    )
 
 
 def _column(key: str, group: str, rows: ReplicaRows, limit: int) -> ReplicaColumn:

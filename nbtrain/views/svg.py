@@ -82,10 +82,13 @@ def picture(shown: Picture) -> str:
     parts = []
     for i, value in enumerate(shown.values.tolist()):
         left, top = i % shown.columns * 30, i // shown.columns * 20
-        if abs(scaled[i]) > 0.02:
-            fill = f'fill="{COLOURS[int(scaled[i] < 0)]}" opacity="{abs(scaled[i]) * 0.45:.2f}"'
+        strong = abs(scaled[i]) > 0.5  # grey text reads on a faint cell, and white on a full one
+        opacity = 1 if strong else abs(scaled[i]) / 2
+        if opacity > 0.01:
+            fill = f'fill="{COLOURS[int(scaled[i] < 0)]}" opacity="{opacity:.2f}"'
             parts.append(f'<path d="M{left} {top}h30v20h-30" {fill}/>')
-        parts.append(_text(left + 15, top + 14, tables.short(value)[:5]))
+        label = tables.short(value) if abs(value) >= 1 else f"{value:.2f}".removesuffix(".00")
+        parts.append(_text(left + 15, top + 14, label, 'fill="#fff"' * int(strong)))
     return _uri(['<g text-anchor="middle">', *parts, "</g>"], shown.columns * 30, rows * 20)
 
 

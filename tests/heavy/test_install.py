@@ -22,16 +22,16 @@ def test_an_install_runs_the_demo(source, tmp_path, monkeypatch):
 
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools/git").symlink_to(shutil.which("git"))
-    requirement = f"nbtrain[lab] @ git+file://{ROOT}"
+    requirements = [f"git+file://{ROOT}", "jupyterlab"]  # an old pip takes no extra with this URL
     if source == "wheel":
         need_module("build")
         run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # the wheel, from the sdist
         (wheel,) = tmp_path.glob("dist/*.whl")
         names = {name.rpartition("/")[2] for name in zipfile.ZipFile(wheel).namelist()}
         assert {"py.typed", "digits.csv.gz", "dashboard.js", "LICENSE", "NOTICE"} <= names
-        requirement = f"{wheel}[lab]"
+        requirements = [f"{wheel}[lab]"]
     run(sys.executable, "-m", "venv", "venv")
-    run("pip", "install", "--quiet", "--no-compile", requirement)
+    run("pip", "install", "--quiet", "--no-compile", *requirements)
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     assert "Test accuracy" in run("nbtrain", "demo")
     assert [one["status"] for one in json.loads(run("nbtrain", "ls", "--json"))] == ["finished"]

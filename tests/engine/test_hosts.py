@@ -11,14 +11,16 @@ from tests import jobs
 from tests.support import eventually, free_port, read_until, script
 
 JOB = """
-    import sys, time
+    import inspect, sys
     import jax
     rank, port, task = int(sys.argv[1]), sys.argv[2], sys.argv[3]
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     address = f"127.0.0.1:{port}"
+    timeouts = "heartbeat_timeout_seconds", "shutdown_timeout_seconds"
+    known = inspect.signature(jax.distributed.initialize).parameters
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=20, shutdown_timeout_seconds=20,
+        **{name: 20 for name in timeouts if name in known},
     )
     import numpy as np, nbtrain
     from tests import jobs

@@ -167,4 +167,4 @@ class Keeper:
             progress.examples = 0 if note is None else note["examples"]
             progress.checkpoint = None if note is None else note["step"]
             writer.rewind(self._engine.counts.step)
-        hosts.exchange([0])  # the others may read the history next
+        hosts.wait_for_all()  # the others may read the history next

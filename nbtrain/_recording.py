@@ -93,7 +93,7 @@ class Recorder:
             self._writer.inbox.array_bytes += value.nbytes
 
     def _reading(self, step: int) -> np.ndarray:
-        return np.array([self._engine.runner.clock(), step, self._progress.examples])
+        return np.array([self._engine.compiler.clock(), step, self._progress.examples])
 
     def _figures(self, step: int, *, rates: bool) -> None:
         progress, self._figures_at = self._progress, time.monotonic()
@@ -110,5 +110,7 @@ class Recorder:
             steps / seconds,
             examples / seconds,
         )
-        progress.flops_per_second = self._loop.flops_per_example * examples / seconds or None
+        progress.flops_per_second = (
+            self._loop.backlog.flops_per_example * examples / seconds or None
+        )
         progress.total_steps = self._loop.total_steps()

@@ -48,7 +48,7 @@ def run(dir: str | None) -> bool:
         }
         passed = [_report(name, check) for name, check in checks.items()]
         passed.append(_report("speed beside a bare compiled loop", suite.overhead))
-        hosts.exchange([0])
+        hosts.wait_for_all()
     return all(passed)
 
 

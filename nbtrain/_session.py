@@ -114,8 +114,8 @@ class Session:
         finally:
             self._end(status)
         self._call_back(event)
-        if not loop.device_failed:
-            hosts.exchange([0])  # none goes on, or dies of a signal, before the run is whole
+        if not self.control.device_failed:
+            hosts.wait_for_all()  # none goes on, or dies of a signal, before the run is whole
         yield event
 
     def _check_before_training(self) -> None:
@@ -125,9 +125,9 @@ class Session:
         def names(task: Task, feed: Feed) -> list[str] | None:
             if (form := feed.form()) is None:
                 return None
-            program = engine.runner.trace(task, form)
-            each = [name for name, tensor in program.tensors.items() if tensor.reduce == "each"]
-            return [*program.means, *each]
+            stage = engine.compiler.trace(task, form).stages[0]
+            each = [name for name, tensor in stage.tensors.items() if tensor.reduce == "each"]
+            return [*stage.means, *each]
 
         try:
             engine.state.pull()
@@ -147,7 +147,7 @@ class Session:
         engine, request = self._engine, self._request
         engine.feeds.use(request.job.feed)
         engine.runner.begin()
-        engine.runner.on_compile = self._on_compile
+        engine.compiler.on_wait = self._on_compile
         self._keeper.saver.begin(request.policy)
         model = engine.state.root["model"]
         trained[id(model)] = model
@@ -157,7 +157,7 @@ class Session:
             writer.manifest.progress.phase = "training"
 
     def _end(self, status: str) -> None:
-        self._engine.runner.on_compile = lambda compiling: None
+        self._engine.compiler.on_wait = None
         self._engine.state.release()
         try:
             self._keeper.saver.wait()

@@ -274,7 +274,7 @@ class Trainer:
             engine.feeds.claim(request.job.feed)
             if not self._keeper.ended_badly():  # else its last evaluation and save are still due
                 return Events(_no_events())
-        if self._session is not None and self._session.control.diverged and request.job.stop_on_nan:
+        if self._session and self._session.control.divergence and request.job.stop_on_nan:
             engine.state.pull()
             if names := non_finite_weights(engine.state):
                 raise FloatingPointError(

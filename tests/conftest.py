@@ -1,4 +1,5 @@
 import os
+import threading
 
 import hypothesis
 import pytest
@@ -18,6 +19,11 @@ def compilations():
     """The names of the programs that XLA compiles, as JAX itself reports them."""
     import jax.monitoring
 
+    from nbtrain.engine import compiler
+
+    for thread in threading.enumerate():  # a fit that was stopped may have left one under way
+        if thread.name.startswith(compiler.THREAD):
+            thread.join(60)
     names = []
 
     def listen(event, duration, fun_name="", **details):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nbtrain.engine.metrics import Mean, Measures, Rows, Tensor, divide
+from nbtrain.engine.products import flattened
 from nbtrain.engine.tracing import replaced, trace
 
 # (rows, leaves, batch, part) -> (changed leaves, (gradient of the loss's sum, measures))
@@ -20,7 +21,7 @@ Part = Callable[[Rows, list[Any], Any, Any], tuple[dict[int, Any], tuple[list[An
 
 
 def accumulate(
-    part: Part, leaves: list[Any], batch: Any, rows: Rows, parts: int, platform: str
+    part: Part, leaves: list[Any], batch: Any, rows: Rows, parts: int
 ) -> tuple[dict[int, Any], list[Any], Measures]:
     """Every replica splits its own rows, so no row moves between devices."""
     size = -(-rows.each // parts)
@@ -38,6 +39,7 @@ def accumulate(
         one = jax.tree.map(lambda x: x[0], stacked)
         now = replaced(leaves, changes)
         traced = trace(functools.partial(part, part_rows), now, one, np.int32(0))
+        traced = flattened(traced, rows.layout)
         if total is None:
             total = [
                 jnp.zeros(g.shape, jnp.promote_types(g.dtype, "float32")) for g in traced.result[0]
@@ -51,7 +53,7 @@ def accumulate(
 
         numbers = jnp.arange(first, first + count, dtype=jnp.int32)
         carry = {i: now[i] for i in traced.changes}, total
-        unroll = platform == "cpu" and traced.has_convolution()  # slow inside any loop there
+        unroll = traced.is_slow_in_a_loop(rows.layout.platform)
         (changed, total), measures = jax.lax.scan(body, carry, (stacked, numbers), unroll=unroll)
         changes |= {i: value.astype(traced.changes[i].dtype) for i, value in changed.items()}
         groups.append((part_rows, count, measures))

@@ -18,8 +18,9 @@ from nbtrain.engine.layout import Layout, put
 # weigh on a short step. Larger ones are gathered step by step, which needs no second copy.
 _DEALT_BATCH_BYTES = 64 * 2**10
 _DEALT_BYTES = 64 * 2**20
-# Short passes are dealt several at a time, or the dispatch would weigh on them.
-_DEALT_STEPS = 512
+# A dispatch weighs on a pass of this few steps. So several are dealt at a time, and the last batch
+# may share a program with the full ones.
+_SHORT_PASS = 256
 _PASS_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # draws between passes, as in `PCG64.jumped`
 
 
@@ -135,16 +136,15 @@ class ResidentFeed:
             <= _DEALT_BATCH_BYTES * layout.num_replicas * data._rows
         )
         dealt = small and whole.batch_bytes <= _DEALT_BYTES
-        roomy = min(16, _DEALT_STEPS // len(data), _DEALT_BYTES // max(1, whole.batch_bytes))
+        roomy = min(16, 2 * _SHORT_PASS // len(data), _DEALT_BYTES // max(1, whole.batch_bytes))
         self._passes_per_deal = max(1, roomy) if data._shuffle else 1
-        self._forms = [
-            whole._replace(
-                shapes=tuple((rows, *shape[1:]) for shape in whole.shapes),
-                capacity=count * self._passes_per_deal,
-                pool_rows=None if dealt else data._rows,
-            )
-            for count, rows in self._parts
-        ]
+        base = whole._replace(pool_rows=None if dealt else data._rows)
+        sizes = [(rows, count * self._passes_per_deal) for count, rows in self._parts]
+        self._forms = [base.with_rows(*size) for size in sizes]
+        # Between several devices, a step's collectives outweigh a dispatch.
+        if len(sizes) == 2 and len(data) <= _SHORT_PASS and layout.mesh.size == 1:
+            first = self._forms[0]._replace(partner=sizes[1])
+            self._forms = [first, first.of_partner()]
 
     @staticmethod
     def fits(data: Arrays, layout: Layout) -> bool:
@@ -153,15 +153,21 @@ class ResidentFeed:
     def form(self) -> Form | None:
         return None if self.at_end() else self._forms[self.index >= self._parts[0][0]]
 
+    def forms(self, count: int) -> list[Form]:
+        """Those of the next `count` batches, in order."""
+        full = self._parts[0][0]
+        firsts = (self.index, max(self.index, full), self.length)  # of a stretch of one form
+        coming = (index for index in firsts if index < self.index + count)
+        return list(dict.fromkeys(self._forms[index % self.length >= full] for index in coming))
+
     def peek(self, limit: int, give_up: Any = None) -> Block | None:
         if self.at_end():
             return None
         which = int(self.index >= self._parts[0][0])
-        form, count = self._forms[which], self._parts[which][0]
-        done = self.index - which * self._parts[0][0]
-        start = self.passes % self._passes_per_deal * count + done
-        pool = [] if form.pool_rows is None else self._pool()
-        return Block(form, self._stacks()[which], pool, start, min(limit, count - done))
+        block = self._block(which, limit)
+        if block.form.partner is not None:
+            block.partner = self._block(1 - which, limit)
+        return block
 
     def advance(self, count: int) -> None:
         self.index += count
@@ -178,6 +184,14 @@ class ResidentFeed:
 
     def anchor(self) -> Any:
         return None
+
+    def _block(self, which: int, limit: int) -> Block:
+        """Those of the next `limit` batches that belong to one part."""
+        form, size, first = self._forms[which], self._parts[which][0], which * self._parts[0][0]
+        begin, end = (min(max(at - first, 0), size) for at in (self.index, self.index + limit))
+        start = self.passes % self._passes_per_deal * size + begin
+        pool = [] if form.pool_rows is None else self._pool()
+        return Block(form, self._stacks()[which], pool, start, end - begin)
 
     def _pool(self) -> list[jax.Array]:
         data, layout = self.data, self._layout

@@ -18,6 +18,8 @@ class Form(NamedTuple):
     """What a program is compiled for: a batch's arrays, and how many batches lie in one stack.
 
     With `pool_rows`, the stack holds row numbers, and the rows lie in a pool of that length.
+    `partner` has the rows and the capacity of the other form in a short pass: its full batches, or
+    its last.
     """
 
     treedef: Any
@@ -25,6 +27,7 @@ class Form(NamedTuple):
     dtypes: tuple[np.dtype, ...]
     capacity: int = 1
     pool_rows: int | None = None
+    partner: tuple[int, int] | None = None
 
     @property
     def rows(self) -> int:
@@ -34,6 +37,14 @@ class Form(NamedTuple):
     def batch_bytes(self) -> int:
         pairs = zip(self.shapes, self.dtypes, strict=True)
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
+
+    def with_rows(self, rows: int, capacity: int) -> Form:
+        shapes = tuple((rows, *shape[1:]) if shape else shape for shape in self.shapes)
+        return self._replace(shapes=shapes, capacity=capacity)
+
+    def of_partner(self) -> Form:
+        assert self.partner is not None
+        return self.with_rows(*self.partner)._replace(partner=(self.rows, self.capacity))
 
     def batch(self) -> Any:
         return self.treedef.unflatten(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
@@ -79,13 +90,22 @@ class Form(NamedTuple):
 
 @dataclass(slots=True)
 class Block:
-    """Batches `start` to `start + count` of a stack that lies on the devices."""
+    """Batches `start` to `start + count` of a stack that lies on the devices.
+
+    `partner` is of the form's partner: what the same request takes of it afterwards, if anything.
+    """
 
     form: Form
     stack: list[Any]
     pool: list[Any]
     start: int
     count: int
+    partner: Block | None = None
+
+    def with_partner(self) -> list[Block]:
+        """Both, in the order of the pass."""
+        assert self.partner is not None
+        return sorted([self, self.partner], key=lambda block: -block.form.rows)
 
 
 def take_rows(array: Any, rows: Any) -> Any:

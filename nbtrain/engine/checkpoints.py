@@ -36,7 +36,7 @@ class Checkpoints:
         """
         engine, graph = self._engine, self._engine.state.graph
         arrays = dict(zip(graph.names, engine.state.leaves, strict=True))
-        changing = {*graph.trainable, *engine.runner.written}
+        changing = {*graph.trainable, *engine.compiler.written}
         frozen = {
             graph.names[i] for i in graph.params if i not in changing and graph.structs[i].size
         }

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
+from nbtrain.engine.plan import Counts
+
 T = TypeVar("T")
 
 
@@ -22,14 +24,29 @@ def breakable(function: Callable[..., T], *args: Any) -> T:
     return function(*args)
 
 
+@dataclass(frozen=True)
+class Divergence:
+    at: Counts
+    cause: str
+
+
 @dataclass
 class Control:
     stop: bool = False
     signal: int = 0
     error: BaseException | None = None
-    diverged: bool = False
+    divergence: Divergence | None = None
+    device_failed: bool = False
     in_readers_hands: bool = False  # `Trainer.events` is suspended, and the user's own code runs
     _pid: int = field(default_factory=os.getpid)
+
+    @property
+    def broken(self) -> bool:
+        """Whether the state is of no more use, so that nothing further is read or saved."""
+        return self.device_failed or self.divergence is not None
+
+    def diverge(self, divergence: Divergence) -> None:
+        self.divergence, self.stop = divergence, True
 
     def fail(self, error: BaseException) -> None:
         self.stop = True
@@ -41,7 +58,7 @@ class Control:
     def status(self, complete: bool) -> str:
         if isinstance(self.error, Exception):
             return "failed"
-        return "diverged" if self.diverged else "finished" if complete else "stopped"
+        return "diverged" if self.divergence else "finished" if complete else "stopped"
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from nbtrain.engine import evaluation, hosts
-from nbtrain.engine.arrays import Arrays
+from nbtrain.engine.compiler import Compiler
+from nbtrain.engine.faults import explained
 from nbtrain.engine.feeds import Feed, Feeds, open_feed
 from nbtrain.engine.layout import Layout
 from nbtrain.engine.metrics import Rows
 from nbtrain.engine.plan import Counts, Pace
+from nbtrain.engine.prediction import Predictor
 from nbtrain.engine.readout import Tally
 from nbtrain.engine.runner import Runner
 from nbtrain.engine.state import State
-from nbtrain.engine.steps import Predict, Task, UserFunction
+from nbtrain.engine.steps import Task, UserFunction
 from nbtrain.events import Evaluation
-
-_KEPT_PREDICTORS = 8
 
 
 class Engine:
@@ -38,29 +38,25 @@ class Engine:
         self.state, self.layout = state, layout
         self.train, self.eval = train, eval
         self.summarize, self.watch_weights = summarize, watch_weights
-        self.runner = Runner(state, layout)
+        self.compiler = Compiler(state, layout)
+        self.runner = Runner(state, layout, self.compiler)
         self.feeds = Feeds(layout)
         self.counts = Counts()
         self.tally = Tally()
         self.pace = Pace()
-        self._predictors: dict[Any, Predict] = {}
+        self._predictor = Predictor(self.runner, self.compiler, layout)
 
     def evaluate(self, data: Any, batches: int | None) -> Evaluation:
-        with self.outside_the_loop():
+        with self._outside_the_loop():
             feed = open_feed(data, self.layout)
             launches = evaluation.launch_pass(
                 self.runner, self.eval, feed, self.counts.step, batches
             )
-            return evaluation.read_evaluation(launches, "eval", self.counts, self.summarize, False)
+            return evaluation.read_pass(launches, "eval", self.counts, self.summarize, False)
 
     def predict(self, data: Any, function: UserFunction) -> Any:
-        task = self._predictors.setdefault(_identity(function.fn), Predict(function))
-        if len(self._predictors) > _KEPT_PREDICTORS:
-            self.runner.forget(self._predictors.pop(next(iter(self._predictors))))
-        with self.outside_the_loop():
-            feed = open_feed(data._plain() if isinstance(data, Arrays) else data, self.layout)
-            launches = evaluation.launch_pass(self.runner, task, feed, self.counts.step)
-            return evaluation.read_predictions(launches, task)
+        with self._outside_the_loop():
+            return self._predictor(data, function, self.counts.step)
 
     def debug(self, data: Any) -> Any:
         self.state.pull()
@@ -91,44 +87,15 @@ class Engine:
         following.seek(feed.passes + 1, 0)
         return following
 
+    def check_runnable(self) -> None:
+        if self.layout.compile_only:
+            raise ValueError("This mesh is a topology that can only be compiled for. Use dry_run.")
+
     @contextlib.contextmanager
-    def outside_the_loop(self) -> Iterator[None]:
+    def _outside_the_loop(self) -> Iterator[None]:
         self.check_runnable()
         self.state.pull()
         try:
             yield
         except jax.errors.JaxRuntimeError as error:
             raise explained(error)  # noqa: B904 (it sets the cause itself, where there is one)
-
-    def check_runnable(self) -> None:
-        if self.layout.compile_only:
-            raise ValueError("This mesh is a topology that can only be compiled for. Use dry_run.")
-
-
-def explained(error: BaseException) -> BaseException:
-    """A device's out-of-memory error with the ways out. Any other error as it is."""
-    text = str(error)
-    out_of_memory = "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
-    if not (isinstance(error, jax.errors.JaxRuntimeError) and out_of_memory):
-        return error
-    memory_error = MemoryError(
-        f"The device ran out of memory ({text.splitlines()[0][:200]}). Use a smaller batch, or "
-        "accumulate=4 to split it; fsdp=True to shard the weights and the optimizer; bfloat16; or "
-        "nnx.remat. trainer.dry_run(data) gives the memory that a setting needs."
-    )
-    memory_error.__cause__ = error
-    return memory_error
-
-
-def _identity(fn: Callable[..., Any]) -> Any:
-    """Equal for two evaluations of one `lambda`, if all that it refers to is the same.
-
-    The ids stay valid, because the first function is kept along with them.
-    """
-    code = getattr(fn, "__code__", None)
-    if code is None or hasattr(fn, "__self__") or fn.__closure__ or fn.__kwdefaults__:
-        return fn if fn.__hash__ is not None else id(fn)
-    referred = [fn.__globals__.get(name) for name in code.co_names] + list(fn.__defaults__ or ())
-    plain = all(value is None or type(value).__name__ == "module" for value in referred)
-    nested = any(hasattr(constant, "co_code") for constant in code.co_consts)
-    return (code, *map(id, referred)) if plain and not nested else fn

@@ -1,4 +1,4 @@
-"""Passes over data that change nothing: evaluation and prediction."""
+"""A pass over data that changes nothing, and its metrics."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nbtrain.engine.feeds import Feed
 from nbtrain.engine.plan import Counts
 from nbtrain.engine.readout import Tally, join_batches, read
 from nbtrain.engine.runner import Launch, Runner
-from nbtrain.engine.steps import Predict, Task
+from nbtrain.engine.steps import Task
 from nbtrain.events import Evaluation
 
 Summarize = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -27,15 +27,16 @@ def launch_pass(
     limit = batches or sys.maxsize
     try:
         while feed.index < limit and (block := feed.peek(limit - feed.index)) is not None:
-            launches.append(runner.launch(task, block, step, feed.index, carry))
-            feed.advance(launches[-1].count)
+            for launch in runner.launch(task, block, step, feed.index, carry):
+                feed.advance(launch.count)
+                launches.append(launch)
     finally:
         feed.seek(0, 0)
     return launches
 
 
 @np.errstate(all="ignore")
-def read_evaluation(
+def read_pass(
     launches: list[Launch], name: str, at: Counts, summarize: Summarize | None, scheduled: bool
 ) -> Evaluation:
     readout, tally = read(launches), Tally()
@@ -49,8 +50,7 @@ def read_evaluation(
             else:
                 metrics[key] = float(value)
     return Evaluation(
-        step=at.step,
-        epoch=at.epoch,
+        **at.stamp(),
         name=name,
         num_examples=int(readout.rows.sum()),
         metrics=metrics,
@@ -59,11 +59,6 @@ def read_evaluation(
         tensors=tensors,
         scheduled=scheduled,
     )
-
-
-def read_predictions(launches: list[Launch], task: Predict) -> Any:
-    outputs = [join_batches(f"predict's {key}", each) for key, each in read(launches).each.items()]
-    return task.treedefs[0].unflatten(outputs)
 
 
 def _summarized(returned: Any) -> dict[str, Any]:

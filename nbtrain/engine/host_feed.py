@@ -7,6 +7,7 @@ its signals and its connections behave as they do in a plain loop.
 from __future__ import annotations
 
 import math
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from nbtrain.engine.layout import Layout, put
 _STACK_BYTES = 4 * 2**20
 _STACK_BATCHES = 1024
 _STAGED_BYTES = 256 * 2**20
+_ASKING_PERIOD = 0.001
 _END: Any = object()
 
 
@@ -104,6 +106,10 @@ class HostFeed:
             self._raise_error()
         return None if pile is None else pile.form
 
+    def forms(self, count: int) -> list[Form]:
+        """Those of the next `count` batches, as far as they are known without reading."""
+        return [self._piles[0].form] if self._piles and count > 0 else []
+
     def peek(self, limit: int, give_up: Callable[[], bool] | None = None) -> Block | None:
         """Up to `limit` of the next batches, or None at the pass's end. `give_up` is asked between
         batches. A loader's error comes after the batches before it."""
@@ -182,9 +188,12 @@ class HostFeed:
                 self._iterator = breakable(sources.open_pass, *start)
             iterator = self._iterator
             anchor = pile.anchor if pile else sources.anchor_of(iterator, self._read_index)
+            ask_at = math.inf if give_up is None else 0.0
             for _ in range(count):
-                if give_up is not None and give_up():
-                    return
+                if (now := time.perf_counter()) > ask_at:  # asking costs more than a small batch
+                    ask_at = now + _ASKING_PERIOD
+                    if give_up is not None and give_up():
+                        return
                 batch = breakable(next, iterator, _END)
                 if batch is _END:
                     return self._end_pass()
@@ -260,7 +269,7 @@ class HostsFeed(HostFeed):
         return None if block is None else block.form
 
     def at_end(self) -> bool:
-        return bool(hosts.exchange([super().at_end()]).any())
+        return hosts.anyone(super().at_end())
 
     def anchor(self) -> Any:
         return None  # each process has its own state, and a checkpoint has one position
@@ -281,8 +290,7 @@ class HostsFeed(HostFeed):
 
     def _local_block(self, pile: _Pile, count: int) -> Block:
         rows = pile.form.rows
-        shapes = tuple((rows * jax.process_count(), *s[1:]) if s else s for s in pile.form.shapes)
-        form = pile.form._replace(shapes=shapes)
+        form = pile.form.with_rows(rows * jax.process_count(), pile.form.capacity)
         stack = []
         for buffer, struct in zip(pile.buffers, form.stack(self._layout), strict=True):
             local = np.roll(buffer[:, :rows] if buffer.ndim > 1 else buffer, -pile.taken, axis=0)

@@ -25,6 +25,14 @@ def exchange(numbers: Sequence[int]) -> np.ndarray:
     return gather(np.array(numbers, np.int32))
 
 
+def anyone(wish: bool) -> bool:
+    return bool(exchange([wish]).any())
+
+
+def wait_for_all() -> None:
+    exchange([0])
+
+
 def gather(array: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(array)) if several() else array[None]
 

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
+import math
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-import jax
-import numpy as np
-
 from nbtrain import events
 from nbtrain._checks import warn
-from nbtrain.engine import evaluation, hosts, watch
-from nbtrain.engine.control import Control, breakable
-from nbtrain.engine.core import Engine, explained
+from nbtrain.engine import evaluation, faults, hosts, watch
+from nbtrain.engine.backlog import Backlog, Events, Flight
+from nbtrain.engine.batches import Form
+from nbtrain.engine.control import Control, Divergence, breakable
+from nbtrain.engine.core import Engine
 from nbtrain.engine.feeds import Feed
 from nbtrain.engine.host_feed import HostFeed
 from nbtrain.engine.plan import CHUNK_SECONDS, Counts, Plan
-from nbtrain.engine.readout import read
-from nbtrain.engine.runner import Launch
+from nbtrain.engine.steps import Task
 
 T = TypeVar("T")
-Events = Iterator[events.Event]
 _QUICK_EVALUATION = 0.02
 
 
@@ -49,30 +47,15 @@ class Owner(Protocol):
     def way_back(self) -> str: ...
 
 
-@dataclass
-class _Flight:
-    """A chunk between its dispatch and its event."""
-
-    began: float
-    launches: list[Launch] = field(default_factory=list)
-    steps: int = 0
-    waited: float = 0.0
-
-
 class Loop:
-    """One fit. An event is first queued as a function that waits for its values."""
+    """One fit."""
 
     def __init__(self, engine: Engine, job: Job, control: Control, owner: Owner) -> None:
         self._engine, self._job, self._control, self._owner = engine, job, control, owner
-        self._queue: deque[Callable[[], events.Event]] = deque()
+        self.backlog = Backlog(engine, control, job.lockstep, job.stop_on_nan)
         self._carry: dict[str, Any] = dict(engine.tally.tensors)
-        self._read_until = 0.0
         self._evaluated_at = self._stored_at = -1
-        self._evaluations_are_quick = False
-        self._complete = self.device_failed = False
-        self._diverged_at: Counts | None = None
-        self._divergence = ""
-        self.flops_per_example = 0.0
+        self._evaluations_are_quick = self._complete = False
         if isinstance(job.feed, HostFeed):  # a loader may read the model, as in self-play
             job.feed.before_reading = engine.state.push
 
@@ -84,49 +67,60 @@ class Loop:
         """It always ends with `End`: what went wrong is left in the control."""
         engine, control = self._engine, self._control
         at, replicas = engine.counts, engine.layout.num_replicas
-        yield events.Start(**_stamp(at), total_steps=self.total_steps(), num_replicas=replicas)
-        for stage in (self._train, self._drain, self._wrap_up):
+        yield events.Start(**at.stamp(), total_steps=self.total_steps(), num_replicas=replicas)
+        for stage in (self._train, self.backlog.drain, self._wrap_up):
             try:
                 yield from stage()
             except GeneratorExit:
                 raise
             except BaseException as error:
                 self._fail(error)
-        self._report_divergence()
+        if control.divergence and not control.device_failed:
+            self._report(control.divergence)
         if control.signal and isinstance(self._job.feed, HostFeed):
             self._job.feed.recover()
-        at = self._diverged_at or engine.counts
-        yield events.End(**_stamp(at), status=control.status(self._complete))
+        at = control.divergence.at if control.divergence else engine.counts
+        yield events.End(**at.stamp(), status=control.status(self._complete))
 
     def _train(self) -> Events:
-        engine, job = self._engine, self._job
-        while not self._complete and (wanted := self._agree_on_length()):
-            flight = self._launch(job.plan.chunk_length(engine.counts, wanted))
-            yield from self._drain()  # the previous chunk's events, if this one went ahead
-            if self._control.diverged or self.device_failed:
-                return
-            pass_ended, epoch_ended = self._count(flight)
-            staged = self._prefetch(wanted, pass_ended)
-            self._owner.while_busy()
-            at = engine.counts
-            if flight.steps:
-                yield from self._emit(functools.partial(self._read_chunk, flight, at))
-            yield from self._boundary(at, flight.steps > 0, epoch_ended)
-            if not (staged and self._may_go_ahead(flight, wanted)):
-                yield from self._drain()
-            if flight.steps and self._agree(
-                job.plan.saves(at) or self._owner.wants_save(ending=False)
-            ):
-                yield from self._save()
+        engine, plan, backlog = self._engine, self._job.plan, self.backlog
+        with engine.compiler.expecting(self._upcoming()):
+            while not self._complete and (wanted := self._agree_on_length()):
+                flight = self._launch(plan.chunk_length(engine.counts, wanted))
+                yield from backlog.drain(until=engine.counts.step - engine.pace.lead())
+                if self._control.broken:
+                    return
+                pass_ended, epoch_ended = self._count(flight)
+                staged = self._prefetch(wanted, pass_ended)
+                self._owner.while_busy()
+                at = engine.counts
+                if flight.steps:
+                    yield from backlog.emit_chunk(at, flight)
+                yield from self._boundary(at, flight.steps > 0, epoch_ended)
+                if not (staged and self._may_go_ahead(flight, wanted)):
+                    yield from backlog.drain()
+                due = plan.saves(at) or self._owner.wants_save(ending=False)
+                if flight.steps and self._agree(due):
+                    yield from self._save()
 
-    def _launch(self, length: int) -> _Flight:
-        engine, feed, runner = self._engine, self._job.feed, self._engine.runner
-        flight = _Flight(runner.clock())
-        deadline = flight.began + 2 * CHUNK_SECONDS if self._job.steps_per_chunk is None else np.inf
+    def _upcoming(self) -> Iterator[tuple[Task, Form]]:
+        """The programs that this fit is known to need. Several hosts must compile in step."""
+        engine, job, total = self._engine, self._job, self.total_steps()
+        if self._control.stop or engine.layout.several_hosts:
+            return
+        left = sys.maxsize if total is None else total - engine.counts.step
+        yield from ((engine.train, form) for form in job.feed.forms(left))
+        for feed in job.eval_feeds.values():
+            yield from ((engine.eval, form) for form in feed.forms(job.eval_batches or sys.maxsize))
+
+    def _launch(self, length: int) -> Flight:
+        engine, feed, clock = self._engine, self._job.feed, self._engine.compiler.clock
+        flight = Flight(clock())
+        patience = 2 * CHUNK_SECONDS if self._job.steps_per_chunk is None else math.inf
 
         def give_up() -> bool:
             alone = not engine.layout.several_hosts
-            return alone and (self._control.stop or runner.clock() > deadline)
+            return alone and (self._control.stop or clock() - flight.began > patience)
 
         try:
             while flight.steps < length and not (flight.steps and give_up()):
@@ -136,16 +130,17 @@ class Loop:
                         break
                     feed.seek(feed.passes + 1, 0)
                     continue
-                launch = runner.launch(engine.train, block, engine.counts.step, 0, self._carry)
-                feed.advance(launch.count)
-                engine.counts = engine.counts.after(launch.count)
-                flight.launches.append(launch)
-                flight.steps += launch.count
+                step = engine.counts.step
+                for launch in engine.runner.launch(engine.train, block, step, 0, self._carry):
+                    feed.advance(launch.count)
+                    engine.counts = engine.counts.after(launch.count)
+                    flight.launches.append(launch)
+                    flight.steps += launch.count
         except BaseException as error:  # the steps before it still count
             self._fail(error)
         return flight
 
-    def _count(self, flight: _Flight) -> tuple[bool, bool]:
+    def _count(self, flight: Flight) -> tuple[bool, bool]:
         """Whether the pass and the epoch end with this chunk. That takes a look at the next batch,
         except from an iterator whose budget is met: the user may go on reading it."""
         engine, plan, feed = self._engine, self._job.plan, self._job.feed
@@ -178,42 +173,47 @@ class Loop:
         length = self._job.plan.chunk_length(self._engine.counts, wanted)
         return self._job.feed.prefetch(length, self._engine.runner.is_idle)
 
+    def _may_go_ahead(self, flight: Flight, wanted: int) -> bool:
+        """Only with short chunks, whose gaps matter, and for which a stop can wait."""
+        if not flight.steps or flight.launches[-1].stage.stepwise:
+            return False
+        return self._engine.pace.duration(wanted) <= 2 * CHUNK_SECONDS
+
     def _boundary(self, at: Counts, moved: bool, epoch_ended: bool) -> Events:
-        job = self._job
-        due = (
-            bool(job.eval_feeds) and (moved or epoch_ended) and job.plan.evaluates(at, epoch_ended)
-        )
-        if (due or self._complete) and self._evaluated_at != at.step:
+        job, end_epoch = self._job, self._engine.tally.end_epoch
+        due = (moved or epoch_ended) and job.plan.evaluates(at, epoch_ended)
+        if job.eval_feeds and (due or self._complete) and self._evaluated_at != at.step:
             yield from self._evaluate(at, scheduled=due)
-        if due or epoch_ended:
+        if (due and job.eval_feeds) or epoch_ended:
             self._carry = {}
             yield from self._store(at, reset=True)
         if epoch_ended:
-            end_epoch = self._engine.tally.end_epoch
-            yield from self._emit(lambda: events.EpochEnd(**_stamp(at), metrics=end_epoch()))
+            yield from self.backlog.emit(
+                at, lambda: events.EpochEnd(**at.stamp(), metrics=end_epoch())
+            )
 
     def _evaluate(self, at: Counts, *, scheduled: bool) -> Events:
-        engine, job, runner = self._engine, self._job, self._engine.runner
+        engine, job, clock = self._engine, self._job, self._engine.compiler.clock
         slow, self._evaluated_at = not self._evaluations_are_quick, at.step
-        if slow and job.eval_feeds:
-            yield from self._drain()  # the chunk's values must not wait for a long pass
+        if slow:
+            yield from self.backlog.drain()  # the chunk's values must not wait for a long pass
             self._owner.phase("evaluating")
-        began = runner.clock()
+        began = clock()
         for name, feed in job.eval_feeds.items():
-            if self._control.diverged or self.device_failed:
+            if self._control.broken:
                 break
             try:
-                arguments = runner, engine.eval, feed, at.step, job.eval_batches
+                arguments = engine.runner, engine.eval, feed, at.step, job.eval_batches
                 launches = breakable(evaluation.launch_pass, *arguments)
             except BaseException as error:
                 self._fail(error)
                 break
             reading = launches, name, at, engine.summarize, scheduled
-            yield from self._emit(functools.partial(evaluation.read_evaluation, *reading))
-        if slow and job.eval_feeds:
-            yield from self._drain()
+            yield from self.backlog.emit(at, functools.partial(evaluation.read_pass, *reading))
+        if slow:
+            yield from self.backlog.drain()
             self._owner.phase("training")
-        self._evaluations_are_quick = runner.clock() - began < _QUICK_EVALUATION
+        self._evaluations_are_quick = clock() - began < _QUICK_EVALUATION
 
     def _store(self, at: Counts, *, reset: bool) -> Events:
         engine, self._stored_at = self._engine, at.step
@@ -223,101 +223,49 @@ class Loop:
             tensors = engine.tally.reduced_tensors()
             if reset:
                 engine.tally.reset_tensors()
-            return events._Summaries(**_stamp(at), tensors=tensors, histograms=histograms())
+            return events._Summaries(**at.stamp(), tensors=tensors, histograms=histograms())
 
-        yield from self._emit(summaries)
+        return self.backlog.emit(at, summaries)
 
     def _wrap_up(self) -> Events:
         at = self._engine.counts
-        if self.device_failed or self._control.diverged:
+        if self._control.broken:
             return
         if self._stored_at != at.step and at.step:
             yield from self._store(at, reset=False)
         if self._agree(self._owner.wants_save(ending=True)):
             yield from self._save()
-        yield from self._drain()
+        yield from self.backlog.drain()
 
     def _save(self) -> Events:
-        yield from self._drain()
+        yield from self.backlog.drain()
         at = self._engine.counts
-        if self._control.diverged or self.device_failed:
+        if self._control.broken:
             return
         if self._job.stop_on_nan and (names := watch.non_finite_weights(self._engine.state)):
-            self._diverge(at, f"{', '.join(names[:3])} is no longer finite")
+            self._control.diverge(Divergence(at, f"{', '.join(names[:3])} is no longer finite"))
         elif (path := self._owner.save()) is not None:
-            yield events.Checkpoint(**_stamp(at), path=path)
-        self._read_until = self._engine.runner.clock()
+            yield events.Checkpoint(**at.stamp(), path=path)
 
-    @np.errstate(all="ignore")
-    def _read_chunk(self, flight: _Flight, at: Counts) -> events.Chunk:
-        engine = self._engine
-        readout = read(flight.launches)
-        seconds = max(engine.runner.clock() - max(flight.began, self._read_until), 1e-9)
-        engine.pace.observe(flight.steps, seconds)
-        if self._job.stop_on_nan and (found := readout.first_divergence()):
-            index, name, replicas = found
-            if unseen := flight.steps - index - 1:
-                at = Counts(at.step - unseen, at.epoch - (at.epoch_step == 0))
-            readout = readout.head(index + 1)
-            place = f" on replica {', '.join(map(str, replicas[:16]))}" if replicas else ""
-            self._diverge(at, f"{name} is {readout.per_step()[name][-1]}{place}")
-        engine.tally.add_means(readout)
-        engine.tally.add_tensors(flight.launches)
-        program = flight.launches[0].program
-        self.flops_per_example = program.flops / program.form.rows
-        return events.Chunk(
-            **_stamp(at),
-            num_steps=len(readout.rows),
-            num_examples=int(readout.rows.sum()),
-            seconds=seconds,
-            data_seconds=min(flight.waited, seconds),
-            metrics=readout.per_step(),
-            replicas=readout.per_step_and_replica(),
-            tensors=engine.tally.reduced_tensors() | readout.each,
-            per_step=frozenset(readout.each),
-        )
-
-    def _emit(self, event: Callable[[], events.Event]) -> Events:
-        if not (self._control.diverged or self.device_failed):
-            self._queue.append(event)
-        if self._job.lockstep:
-            yield from self._drain()
-
-    def _drain(self) -> Events:
-        while self._queue:
-            try:
-                event = self._queue.popleft()()
-            except BaseException as error:  # of the device, or of the user's `summarize`
-                self._fail(error)
-                continue
-            self._read_until = self._engine.runner.clock()
-            yield event
-
-    def _may_go_ahead(self, flight: _Flight, wanted: int) -> bool:
-        """Only with short chunks, whose gaps matter, and for which a stop can wait."""
-        if not flight.steps or flight.launches[-1].program.stepwise:
-            return False
-        return self._engine.pace.duration(wanted) <= 2 * CHUNK_SECONDS
-
-    def _waiting(self, flight: _Flight, function: Callable[..., T], *args: Any) -> T:
+    def _waiting(self, flight: Flight, function: Callable[..., T], *args: Any) -> T:
         """Call the feed, and count the time as a wait for data if the device ran out of work."""
-        runner = self._engine.runner
         if not isinstance(self._job.feed, HostFeed):
             return function(*args)
-        began = runner.clock()
+        clock = self._engine.compiler.clock
+        began = clock()
         result = function(*args)
-        flight.waited += runner.clock() - began if runner.is_idle() else 0.0
+        flight.waited += clock() - began if self._engine.runner.is_idle() else 0.0
         return result
 
     def _agree(self, wish: bool) -> bool:
-        several = self._engine.layout.several_hosts and not self.device_failed
-        return bool(hosts.exchange([wish]).any()) if several else wish
+        several = self._engine.layout.several_hosts and not self._control.device_failed
+        return hosts.anyone(wish) if several else wish
 
     def _agree_on_length(self) -> int:
         """The next chunk's length, or 0 if any process wants to stop."""
         control = self._control
         wanted = 0 if control.stop else self._job.steps_per_chunk or self._engine.pace.length()
-        if not self._engine.layout.several_hosts or self.device_failed:
+        if not self._engine.layout.several_hosts or control.device_failed:
             return wanted
         mine = [min(wanted, 2**31 - 1), control.signal, control.error is not None]
         lengths, signals, failed = hosts.exchange(mine).T
@@ -329,30 +277,11 @@ class Loop:
         return int(lengths.min())
 
     def _fail(self, error: BaseException) -> None:
-        if isinstance(error, jax.errors.JaxRuntimeError) and not self._state_is_intact():
-            self.device_failed = True
-            self._queue.clear()
-        self._control.fail(explained(error))
+        faults.note(error, self._control, self._engine.state)
 
-    def _state_is_intact(self) -> bool:
-        if self._engine.layout.several_hosts:
-            return False  # a process may be gone, and a save would wait for it
-        try:
-            jax.block_until_ready(self._engine.state.leaves)
-        except RuntimeError:
-            return False
-        return True
-
-    def _diverge(self, at: Counts, what: str) -> None:
-        self._control.diverged = self._control.stop = True
-        self._diverged_at, self._divergence = at, what
-        self._queue.clear()
-
-    def _report_divergence(self) -> None:
-        engine, at = self._engine, self._diverged_at
-        if at is None or self.device_failed:
-            return
-        message = f"Training diverged at step {at.step}: {self._divergence}. Nothing was saved. "
+    def _report(self, divergence: Divergence) -> None:
+        engine, at = self._engine, divergence.at
+        message = f"Training diverged at step {at.step}: {divergence.cause}. Nothing was saved. "
         if watch.non_finite_weights(engine.state):
             engine.counts = at
         else:  # they hold every update that was made, and the step says so
@@ -361,7 +290,3 @@ class Loop:
                 "such steps, pass stop_on_nan=False. "
             )
         warn(message + self._owner.way_back())
-
-
-def _stamp(at: Counts) -> dict[str, Any]:
-    return {"step": at.step, "epoch": at.epoch}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 CHUNK_SECONDS = 0.25
+_LEAD_SECONDS = 0.01
 
 
 class Counts(NamedTuple):
@@ -20,6 +21,10 @@ class Counts(NamedTuple):
 
     def next_epoch(self) -> Counts:
         return Counts(self.step, self.epoch + 1, 0)
+
+    def stamp(self) -> dict[str, Any]:
+        """The fields that every event has."""
+        return {"step": self.step, "epoch": self.epoch}
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,10 @@ class Pace:
 
     def duration(self, steps: int) -> float:
         return steps * self.seconds / self.steps if self.steps else float("inf")
+
+    def lead(self) -> int:
+        """How many steps may stay unread, so that the device has work while the host is held up."""
+        return int(_LEAD_SECONDS / max(self.duration(1), 1e-9))
 
     def length(self) -> int:
         """One step at first, so that the first point shows at once. Then it grows by bounds."""

@@ -1,151 +1,74 @@
-"""The compiled program that runs a chunk's steps on one form of batch."""
+"""What one dispatch runs: a stage, or the two stages of a short pass in turn."""
 
 from __future__ import annotations
 
-import functools
-import math
+import contextlib
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from nbtrain.engine.batches import Form
 from nbtrain.engine.layout import Layout
-from nbtrain.engine.metrics import Mean, Measures, Rows, Tensor
+from nbtrain.engine.stage import Stage
 from nbtrain.engine.state import Graph
 from nbtrain.engine.steps import Task
-from nbtrain.engine.tracing import replaced, trace
+from nbtrain.engine.tracing import replaced
 
-_MAX_STEPS = 4096
-_MAX_OUTPUT_BYTES = 16 * 2**20
+# For a stack of batches. Past this a dispatch weighs nothing, and a second stage in the program
+# would only delay the first point.
+_JOINED_FLOPS = 2**31
 
 
 class Program:
-    """Runs up to `capacity` steps in one loop, whose trip count is a runtime value.
-
-    On a CPU a convolution is many times slower inside any XLA loop (jax-ml/jax#12868). There the
-    program is `stepwise`: the same body without the loop, dispatched back to back.
-    """
+    """Its stages depend on the model and the data alone, never on where chunks end: each step runs
+    the same machine code in every fit. A stage with nothing to do gets a trip count of 0."""
 
     def __init__(self, task: Task, graph: Graph, form: Form, layout: Layout) -> None:
-        self.graph, self.form, self._layout = graph, form, layout
-        rows = Rows(form.rows, layout.rows_per_replica(form.rows), layout)
-        step, number = functools.partial(task, graph, rows), np.int32(0)
-        with jax.set_mesh(layout.mesh):
-            self.step = trace(step, graph.structs, form.batch(), number, number)
-        self.training = task.training
-        self.written = sorted(self.step.changes)
-        self.unwritten = [i for i in range(len(graph.names)) if i not in self.step.changes]
-        measures: Measures = self.step.result
-        self.means = {name: one for name, one in measures.items() if isinstance(one, Mean)}
-        self.tensors = {name: one for name, one in measures.items() if isinstance(one, Tensor)}
-        # Float sums go on from launch to launch, so that they are added in step order. Integer
-        # sums start anew, and the host adds them in 64 bits.
-        self.carried = {
-            name: jax.ShapeDtypeStruct(one.x.shape, one.x.dtype, sharding=layout.replicated)
-            for name, one in self.tensors.items()
-            if one.reduce in ("sum", "mean") and not _is_count(one)
-        }
-        self._weighted = [
-            i for i, mean in enumerate(self.means.values()) if mean.weight is not None
-        ]
-        self._scaled = [(i, m.scale) for i, m in enumerate(self.means.values()) if m.scale != 1]
-        self.names = {name: bool(mean.total.shape) for name, mean in self.means.items()}
-        self._dtype = np.result_type(np.float32, *(m.total.dtype for m in self.means.values()))
-        self.stepwise = layout.platform == "cpu" and self.step.has_convolution()
-        each = [one.x for one in self.tensors.values() if one.reduce == "each"]
-        step_bytes = 8 * len(self.means) + sum(math.prod(x.shape) * x.dtype.itemsize for x in each)
-        roomy = max(1, _MAX_OUTPUT_BYTES // max(1, step_bytes))
-        self.capacity = 1 if self.stepwise else min(form.capacity, _MAX_STEPS, roomy)
+        self.graph, self._layout = graph, layout
+        self.stages = _stages(task, graph, form, layout)
+        self.changes, self.carried = self.stages[0].step.changes, self.stages[0].carried
+        self.written = self.stages[0].written
+        self.unwritten = [i for i in range(len(graph.names)) if i not in self.changes]
         self.compiled: Any = None
 
-    @functools.cached_property
-    def flops(self) -> int:
-        return self.step.flops()
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        return tuple(stage.form for stage in self.stages)
 
-    def compile(self) -> None:
+    def lower(self) -> jax.stages.Lowered:
         layout, structs = self._layout, self.graph.structs
-        written = [structs[i] for i in self.written]
-        where = jax.ShapeDtypeStruct((4,), np.int32, sharding=layout.replicated)
+        written, others = [structs[i] for i in self.written], [structs[i] for i in self.unwritten]
+        stacks, pool = [form.stack(layout) for form in self.forms], self.forms[0].pool(layout)
+        where = jax.ShapeDtypeStruct((len(stacks), 4), np.int32, sharding=layout.replicated)
         outputs = [s.sharding for s in written], layout.by_rows(1), layout.replicated
         chunk = jax.jit(self._chunk, donate_argnums=0, out_shardings=outputs)
-        stack, pool = self.form.stack(layout), self.form.pool(layout)
         with jax.set_mesh(layout.mesh):
-            others = [structs[i] for i in self.unwritten]
-            self.compiled = chunk.lower(written, others, stack, pool, self.carried, where).compile()
-
-    @functools.cached_property
-    def counts(self) -> np.ndarray:
-        """The weights that are known before the step, `[metrics, replicas, 1]`."""
-        counts = np.zeros((len(self.means), self._layout.num_replicas, 1))
-        for row, mean in zip(counts, self.means.values(), strict=True):
-            row[: len(mean.counts), 0] = mean.counts
-        return counts
-
-    def unpack(self, table: np.ndarray, into: np.ndarray) -> None:
-        """Turn the steps' table into sums and weights, `[2, metrics, replicas, steps]`."""
-        columns = table.T
-        into[0], into[1] = columns[: len(self.means)], self.counts
-        for i, scale in self._scaled:
-            into[0, i] *= scale
-        if self._weighted:
-            into[1, self._weighted] = columns[len(self.means) :]
+            return chunk.lower(written, others, stacks, pool, self.carried, where)
 
     def _chunk(
-        self, written: Any, others: Any, stack: Any, pool: Any, carried: Any, where: Any
+        self, written: Any, others: Any, stacks: Any, pool: Any, carried: Any, where: Any
     ) -> tuple[Any, Any, Any]:
-        layout, structs = self._layout, self.graph.structs
-        start, count, first_step, first_index = where
-        fixed = replaced(structs, dict(zip(self.unwritten, others, strict=True)))
-
-        def body(i: Any, carry: Any) -> Any:
-            written, table, tensors = carry
-            leaves = replaced(fixed, dict(zip(self.written, written, strict=True)))
-            batch = self.form.read(stack, pool, start + i, layout)
-            step = first_step + i if self.training else first_step
-            changes, measures = self.step(leaves, batch, step, first_index + i)
-            written = [layout.constrain(changes[j], structs[j].sharding) for j in self.written]
-            table = layout.constrain(_store(table, self._row(measures), i), layout.by_rows(1))
-            return written, table, {k: _fold(held, measures[k], i) for k, held in tensors.items()}
-
-        columns = len(self.means) + len(self._weighted)
-        table = jnp.zeros((self.capacity, layout.num_replicas, columns), self._dtype)
-        tensors = {
-            name: jnp.zeros(_leading(one, self.capacity) + one.x.shape, one.x.dtype)
-            for name, one in self.tensors.items()
-        }
-        carry = written, table, tensors | carried
-        if self.stepwise:
-            return body(0, carry)  # type: ignore[no-any-return]
-        return jax.lax.fori_loop(np.int32(0), count, body, carry)  # type: ignore[no-any-return]
-
-    def _row(self, measures: Any) -> jax.Array:
-        """One step's sums and weights, `[replicas, columns]`. A global value sits at replica 0."""
-        replicas = self._layout.num_replicas
-        means = [measures[name] for name in self.means]
-        columns = [mean.total for mean in means] + [means[i].weight for i in self._weighted]
-        columns = [x if x.ndim else jnp.where(jnp.arange(replicas) == 0, x, 0) for x in columns]
-        if not columns:
-            return jnp.zeros((replicas, 0), self._dtype)
-        return jnp.stack([x.astype(self._dtype) for x in columns], axis=1)
+        fixed = replaced(self.graph.structs, dict(zip(self.unwritten, others, strict=True)))
+        tables, tensors = [], []
+        for stage, stack, place in zip(self.stages, stacks, where, strict=True):
+            written, table, found = stage.run(written, fixed, stack, pool, carried, place)
+            carried = {name: found[name] for name in carried}
+            tables.append(table)
+            tensors.append(found)
+        return written, tables, tensors
 
 
-def _store(buffer: jax.Array, value: jax.Array, i: Any) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(buffer, value, i, 0, allow_negative_indices=False)
+def _stages(task: Task, graph: Graph, form: Form, layout: Layout) -> list[Stage]:
+    own = Stage(task, graph, form, layout)
+    if form.partner is not None and _is_light(own):
+        with contextlib.suppress(Exception):  # it comes up again if such a batch is ever reached
+            other = Stage(task, graph, form.of_partner(), layout)
+            alike = (own.step.changes, own.carried) == (other.step.changes, other.carried)
+            if alike and _is_light(other):
+                return sorted([own, other], key=lambda stage: -stage.form.rows)
+    return [own]
 
 
-def _leading(tensor: Tensor, capacity: int) -> tuple[int, ...]:
-    return (capacity,) if tensor.reduce == "each" else (2,) if _is_count(tensor) else ()
-
-
-def _is_count(tensor: Tensor) -> bool:
-    return tensor.reduce == "sum" and tensor.x.dtype.kind in "iu"
-
-
-def _fold(held: jax.Array, tensor: Tensor, i: Any) -> Any:
-    if tensor.reduce == "each":
-        return _store(held, tensor.x, i)
-    if _is_count(tensor):  # in halves, neither of which can overflow within one launch
-        return held + jnp.stack([jnp.right_shift(tensor.x, 16), jnp.bitwise_and(tensor.x, 0xFFFF)])
-    return tensor.x if tensor.reduce == "last" else held + tensor.x
+def _is_light(stage: Stage) -> bool:
+    return not stage.stepwise and stage.flops * stage.form.capacity <= _JOINED_FLOPS

@@ -75,30 +75,30 @@ def _ratio(pairs: np.ndarray) -> np.ndarray:
 
 
 def read(launches: Sequence[Launch]) -> Readout:
-    names = launches[0].program.names
+    names = launches[0].stage.names
     for launch in launches:
         launch.fetch()
-        if (own := launch.program.names) != names:
+        if (own := launch.stage.names) != names:
             names = {name: names.get(name, True) and own.get(name, True) for name in names | own}
     table, start = launches[0].table, 0
     rows = np.empty(sum(launch.count for launch in launches), np.int64)
     by_replica = np.zeros((2, len(names), table.shape[1], len(rows)))
     for launch in launches:
-        program, steps = launch.program, slice(start, start := start + launch.count)
-        rows[steps] = program.form.rows
-        if list(program.names) == list(names):
-            program.unpack(launch.table, by_replica[..., steps])
+        stage, steps = launch.stage, slice(start, start := start + launch.count)
+        rows[steps] = stage.form.rows
+        if list(stage.names) == list(names):
+            stage.unpack(launch.table, by_replica[..., steps])
         else:  # a metric that only some forms of batch have gets no weight in the others
-            part = np.empty((2, len(program.names), table.shape[1], launch.count))
-            program.unpack(launch.table, part)
-            by_replica[:, [list(names).index(name) for name in program.names], :, steps] = part
+            part = np.empty((2, len(stage.names), table.shape[1], launch.count))
+            stage.unpack(launch.table, part)
+            by_replica[:, [list(names).index(name) for name in stage.names], :, steps] = part
     return Readout(names, by_replica, _add_up(by_replica, 2), rows, _each(launches), table.dtype)
 
 
 def _each(launches: Sequence[Launch]) -> dict[str, np.ndarray]:
     """The "each" tensors by step. Where their shapes differ, as an array of arrays."""
     found = {}
-    for name, tensor in launches[0].program.tensors.items():
+    for name, tensor in launches[0].stage.tensors.items():
         if tensor.reduce != "each":
             continue
         parts = [launch.tensors.get(name, np.zeros((launch.count, 0))) for launch in launches]
@@ -137,16 +137,16 @@ class Tally:
 
     def add_tensors(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            program = launch.program
-            for name, tensor in program.tensors.items():
+            stage = launch.stage
+            for name, tensor in stage.tensors.items():
                 value = launch.tensors[name]
-                if tensor.reduce == "sum" and name not in program.carried:
+                if tensor.reduce == "sum" and name not in stage.carried:
                     high, low = value.astype(np.int64)
                     before = self.tensors.get(name, np.zeros_like(low))
                     check_same_shape(name, before.shape, low.shape)
                     value = np.asarray(before + (high << 16) + low)
                 elif tensor.reduce == "mean":
-                    self.rows[name] = self.rows.get(name, 0) + launch.count * program.form.rows
+                    self.rows[name] = self.rows.get(name, 0) + launch.count * stage.form.rows
                 if tensor.reduce != "each":
                     self.tensors[name] = value
 

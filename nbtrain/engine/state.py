@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from nbtrain.engine.layout import Layout, put
+from nbtrain.engine.tracing import replaced
 
 # The originals are let go after this many bytes of copies, so the state is never there twice.
 _COPY_BYTES = 32 * 2**20
@@ -71,18 +72,25 @@ class State:
         self._modes, self.all_in_eval_mode = _modes(model)
         self._seen: tuple[Any, Any] | None = None
         self._ours: set[int] = set()  # the leaves that nobody else holds, and that may be donated
+        self._holders: list[tuple[Any, Any]] | None = None
         self._pushed = True
         self.pull()
 
     def push(self) -> None:
-        if not self._pushed and not self._layout.compile_only:
+        if self._pushed or self._layout.compile_only:
+            return
+        if self._holders is None:
             nnx.update(self.root, self.graph.treedef.unflatten(self.leaves))
+        else:  # many times faster than a walk through the model
+            for (variable, treedef), leaf in zip(self._holders, self.leaves, strict=True):
+                variable.update_from_state(treedef.unflatten([leaf]))
         self._pushed = True
 
     def pull(self) -> None:
         self.push()
         graphdef, tree = nnx.split(self.root)
         leaves, treedef = jax.tree.flatten(tree)
+        self._holders = _holders(tree)
         same_shape = self._seen == (graphdef, treedef)
         if same_shape and all(new is old for new, old in zip(leaves, self.leaves, strict=True)):
             return
@@ -102,20 +110,32 @@ class State:
         self.push()
         self._ours.clear()
 
+    def is_intact(self) -> bool:
+        """After an error of the device. Among several processes one may be gone, and a save would
+        wait for it."""
+        if self._layout.several_hosts:
+            return False
+        try:
+            jax.block_until_ready(self.leaves)
+        except RuntimeError:
+            return False
+        return True
+
     def make_donatable(self, indices: Sequence[int]) -> None:
         """Copy the leaves that the user may hold, or that share a buffer with another."""
         if self._ours.issuperset(indices):
             return
-        copied = 0
-        for i in set(indices) - self._ours:
-            self.leaves[i], self._pushed = copy(self.leaves[i]), False
-            self._ours.add(i)
-            copied += self.leaves[i].nbytes
-            if copied > _COPY_BYTES:
-                copied = 0
+        group: list[int] = []
+        waiting, size = sorted(set(indices) - self._ours), 0
+        for i in waiting:
+            group.append(i)
+            size += self.leaves[i].nbytes
+            if size > _COPY_BYTES or i == waiting[-1]:
+                for j, leaf in zip(group, _copies([self.leaves[j] for j in group]), strict=True):
+                    self.leaves[j] = leaf
+                self._ours.update(group)
+                self._pushed, group, size = False, [], 0
                 self.push()
-        if self._layout.platform != "cpu" or copied > _COPY_BYTES // 32:
-            self.push()
 
     def advance(self, indices: Iterable[int], values: Iterable[Any]) -> None:
         for i, value in zip(indices, values, strict=True):
@@ -136,8 +156,9 @@ class State:
         self.push()
 
     def eval_copy(self) -> nnx.Module:
-        ours = [name.startswith("model.") for name in self.graph.names]
-        leaves = [copy(leaf) if own else leaf for leaf, own in zip(self.leaves, ours, strict=True)]
+        own = [i for i, name in enumerate(self.graph.names) if name.startswith("model.")]
+        copies = _copies([self.leaves[i] for i in own])
+        leaves = replaced(self.leaves, dict(zip(own, copies, strict=True)))
         model: nnx.Module = self.graph.build(leaves, training=False)["model"]
         return model
 
@@ -178,10 +199,23 @@ class State:
             self.graph = graph
 
 
-def copy(array: jax.Array) -> jax.Array:
-    if array.is_fully_addressable and isinstance(array.dtype, np.dtype):
-        return jax.device_put(array, array.sharding, may_alias=False)  # compiles nothing
-    return jnp.copy(array)
+def _copies(arrays: list[Any]) -> list[Any]:
+    """A transfer compiles nothing, but it takes no keys, and no array that spans processes."""
+    plain = {
+        i: x
+        for i, x in enumerate(arrays)
+        if x.is_fully_addressable and isinstance(x.dtype, np.dtype)
+    }
+    moved = jax.device_put(plain, {i: x.sharding for i, x in plain.items()}, may_alias=False)
+    return [moved[i] if i in moved else jnp.copy(x) for i, x in enumerate(arrays)]
+
+
+def _holders(tree: Any) -> list[tuple[Any, Any]] | None:
+    """The user's variables with their structures, if each leaf has a variable to itself."""
+    found: list[tuple[Any, Any]]
+    found = [(node, jax.tree.structure(node)) for node in jax.tree.leaves(tree, _is_variable)]
+    plain = all(_is_variable(node) and treedef.num_leaves == 1 for node, treedef in found)
+    return found if plain else None
 
 
 def _struct(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:

@@ -143,10 +143,7 @@ class Update(Task):
             return changes, (grads, measures)
 
         if split:
-            platform = rows.layout.platform
-            changes, grads, measures = accumulate(
-                gradient, leaves, batch, rows, self.parts, platform
-            )
+            changes, grads, measures = accumulate(gradient, leaves, batch, rows, self.parts)
         else:
             changes, (grads, measures) = gradient(rows, leaves, batch, 0)
         if self.grad_norm:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 
@@ -25,8 +26,21 @@ class Traced:
         changes, result = jax.tree.unflatten(structure, outputs)
         return changes, result
 
-    def has_convolution(self) -> bool:
-        return any(eqn.primitive.name == "conv_general_dilated" for eqn, _ in _walk(self.jaxpr))
+    def is_slow_in_a_loop(self, platform: str) -> bool:
+        """On a CPU a convolution is many times slower inside any XLA loop (jax-ml/jax#12868)."""
+        names = (eqn.primitive.name for eqn, _ in _walk(self.jaxpr))
+        return platform == "cpu" and "conv_general_dilated" in names
+
+    def is_self_contained(self) -> bool:
+        """Whether its lowered text says all that it does: it calls no Python, and holds no array
+        that JAX would pass beside the text."""
+        equations = [eqn for eqn, _ in _walk(self.jaxpr)]
+        values = [*self.jaxpr.jaxpr.outvars, *(value for eqn in equations for value in eqn.invars)]
+        return not (
+            self.jaxpr.effects
+            or any("callback" in eqn.primitive.name for eqn in equations)
+            or any(isinstance(value, core.Literal) and np.ndim(value.val) for value in values)
+        )
 
     def flops(self) -> int:
         """Those of matrix products and convolutions, as model FLOPs are usually counted."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
+from nbtrain._files import replacing
 from nbtrain.engine import hosts
 from nbtrain.engine.layout import put
 from nbtrain.engine.state import named_leaves
@@ -40,15 +40,11 @@ def export(model: nnx.Module, path: Path, only: Any) -> None:
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
+        with replacing(path) as draft:
             draft.touch()
             mode = draft.stat().st_mode  # safetensors would make it readable to its owner alone
             safetensors.numpy.save_file(arrays, draft, {"nbtrain_format": str(FORMAT)})
             draft.chmod(mode)
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     hosts.from_first(write)
 

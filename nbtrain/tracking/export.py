@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from nbtrain._files import replacing
 
 
 def writer_for(path: Path) -> Callable[[pd.DataFrame], None]:
@@ -22,12 +23,8 @@ def writer_for(path: Path) -> Callable[[pd.DataFrame], None]:
 
     def atomically(table: pd.DataFrame) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
+        with replacing(path) as draft:
             write(table, draft)
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
 
     return atomically
 

@@ -10,6 +10,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from nbtrain._files import replacing
+
 # On these mounts an append uploads the whole file again, or stays invisible until it is closed.
 _DRIVE_MOUNTS = ("/content/drive/", "/content/gdrive/")
 
@@ -73,14 +75,8 @@ class Folder:
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file atomically."""
-        target = self.local / name
-        draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-        try:
+        with replacing(self.local / name) as draft:
             draft.write_bytes(data)
-            os.replace(draft, target)
-        except OSError:
-            draft.unlink(missing_ok=True)
-            raise
 
     def create(self, name: str, data: bytes) -> None:
         """Make this folder with its first file. Only one of many who try gets no error."""

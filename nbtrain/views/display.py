@@ -128,8 +128,7 @@ class _Widget(_Live):
         self._widget._refresh(again=threading.current_thread() is threading.main_thread())
 
     def _finish(self) -> None:
-        self._widget._refresh()
-        self._handle.update(notebook.lasting(self._subject), raw=True)
+        self._handle.update(notebook.lasting(self._subject, self._widget._show), raw=True)
         self._widget.close()
 
 

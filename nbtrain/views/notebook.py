@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from nbtrain.tracking.store import Store
@@ -45,7 +46,9 @@ def show(stores: list[Store], *, compare: bool) -> None:
         plain.write((text.full if mode == "text" else text.stable)(subject.snapshot()))
 
 
-def lasting(subject: Subject) -> dict[str, Any]:
+def lasting(subject: Subject, on_frame: Callable[[bytes], None] | None = None) -> dict[str, Any]:
     """A MIME bundle with no widget in it: beside one, the HTML would go blank on reopening."""
-    html, snapshot = page.within(subject, MAX_OUTPUT_BYTES, report=False)
-    return {"text/html": html, "text/plain": text.full(snapshot)[:4000]}
+    found = page.within(subject, MAX_OUTPUT_BYTES, report=False)
+    if on_frame is not None:
+        on_frame(found.frame)
+    return {"text/html": found.html, "text/plain": text.full(found.snapshot)[:4000]}

@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import functools
 import zlib
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
@@ -18,26 +19,34 @@ FORMAT = 1  # of the snapshot in a page; labextension/src/index.ts has it too
 _MUTED = 'style="color:#808690"'
 
 
+@dataclass(frozen=True)
+class Page:
+    html: str
+    snapshot: Snapshot
+    frame: bytes  # the snapshot, encoded
+
+
 @functools.cache
 def bundle() -> str:
     """The dashboard's code, built from labextension/src."""
     return (Path(__file__).parent / "dashboard.js").read_text(encoding="utf-8")
 
 
-def within(subject: Subject, limit: int, *, report: bool) -> tuple[str, Snapshot]:
+def within(subject: Subject, limit: int, *, report: bool) -> Page:
     """The most detailed HTML under `limit` bytes. Shared files get no path of this machine."""
     budget, figures = limit * 2 // 3, 200 if report else 8
     while True:
         snapshot = subject.snapshot(budget, paths=False)
         coarse = subject.snapshot(min(budget, 400_000), paths=False) if report else snapshot
-        html = _render(snapshot, _static(coarse, figures, report), report)
+        frame = wire.encode(snapshot)
+        html = _render(frame, _static(coarse, figures, report), report)
         if len(html) < limit or budget < 2000:
-            return html, snapshot
+            return Page(html, snapshot, frame)
         budget, figures = budget * 2 // 3, max(1, figures * 5 // 6)
 
 
-def _render(snapshot: Snapshot, static: str, report: bool) -> str:
-    data = base64.b64encode(zlib.compress(wire.encode(snapshot))).decode()
+def _render(frame: bytes, static: str, report: bool) -> str:
+    data = base64.b64encode(zlib.compress(frame)).decode()
     html = (
         f'<div class="nbtrain-output" data-format="{FORMAT}"{" data-report" * report}>'
         f'<div class="nbtrain-static">{static}</div>'

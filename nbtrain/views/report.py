@@ -5,7 +5,7 @@ from __future__ import annotations
 from html import escape
 from pathlib import Path
 
-from nbtrain.tracking.folder import Folder
+from nbtrain._files import replacing
 from nbtrain.tracking.store import Store
 from nbtrain.views import page
 from nbtrain.views.snapshot import MAX_CURVED_RUNS, Subject
@@ -37,17 +37,18 @@ def write(stores: list[Store], path: Path, *, compare: bool) -> Path:
         stores, compare=compare, buckets=_BUCKETS // min(len(stores), MAX_CURVED_RUNS)
     )
     subject.update()
-    body, snapshot = page.within(subject, MAX_BYTES, report=True)
-    title = f"{len(stores)} runs" if compare else snapshot.runs[0].name
+    found = page.within(subject, MAX_BYTES, report=True)
+    title = f"{len(stores)} runs" if compare else found.snapshot.runs[0].name
     document = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta name="nbtrain-format" content="{page.FORMAT}">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{_STYLE}</style>'
-        f"</head><body>{body}</body></html>\n"
+        f"</head><body>{found.html}</body></html>\n"
     )
     path = path.expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    Folder(str(path.parent)).write(path.name, document.encode("ascii", "xmlcharrefreplace"))
+    with replacing(path) as draft:
+        draft.write_bytes(document.encode("ascii", "xmlcharrefreplace"))
     return path

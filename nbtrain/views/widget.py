@@ -40,6 +40,9 @@ class Dashboard(anywidget.AnyWidget):
             elif again:
                 self.send_state("_frame")
 
+    def _show(self, frame: bytes) -> None:
+        self._frame = frame
+
     def close(self) -> None:
         if self.comm is not None:
             self.layout.close()

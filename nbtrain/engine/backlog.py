@@ -1,0 +1,92 @@
+"""Events whose values may still be on the device, and the reading of a chunk's."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nbtrain import events
+from nbtrain.engine import faults
+from nbtrain.engine.control import Control, Divergence
+from nbtrain.engine.core import Engine
+from nbtrain.engine.plan import Counts
+from nbtrain.engine.readout import read
+from nbtrain.engine.runner import Launch
+
+Events = Iterator[events.Event]
+
+
+@dataclass
+class Flight:
+    """A chunk between its dispatch and its event."""
+
+    began: float
+    launches: list[Launch] = field(default_factory=list)
+    steps: int = 0
+    waited: float = 0.0
+
+
+class Backlog:
+    """An event is queued as a function that waits for its values. In `lockstep`, someone needs the
+    model at each event, so none stays queued."""
+
+    def __init__(self, engine: Engine, control: Control, lockstep: bool, stop_on_nan: bool) -> None:
+        self.flops_per_example = 0.0
+        self._engine, self._control = engine, control
+        self._lockstep, self._stop_on_nan = lockstep, stop_on_nan
+        self._queue: deque[tuple[int, Callable[[], events.Event]]] = deque()
+        self._read_until = 0.0
+
+    def emit(self, at: Counts, event: Callable[[], events.Event]) -> Events:
+        self._queue.append((at.step, event))
+        return self.drain() if self._lockstep else iter(())
+
+    def emit_chunk(self, at: Counts, flight: Flight) -> Events:
+        return self.emit(at, functools.partial(self._read_chunk, flight, at))
+
+    def drain(self, until: float = np.inf) -> Events:
+        """The events up to a step. The host waits for the device here."""
+        queue, control = self._queue, self._control
+        while queue and queue[0][0] <= until and not control.broken:
+            try:
+                event = queue.popleft()[1]()
+            except BaseException as error:  # of the device, or of the user's `summarize`
+                faults.note(error, control, self._engine.state)
+                continue
+            self._read_until = self._engine.compiler.clock()
+            yield event
+
+    @np.errstate(all="ignore")
+    def _read_chunk(self, flight: Flight, at: Counts) -> events.Chunk:
+        engine = self._engine
+        readout = read(flight.launches)
+        seconds = max(engine.compiler.clock() - max(flight.began, self._read_until), 1e-9)
+        engine.pace.observe(flight.steps, seconds)
+        if self._stop_on_nan and (found := readout.first_divergence()):
+            index, name, replicas = found
+            if unseen := flight.steps - index - 1:
+                at = Counts(at.step - unseen, at.epoch - (at.epoch_step == 0))
+            readout = readout.head(index + 1)
+            place = f" on replica {', '.join(map(str, replicas[:16]))}" if replicas else ""
+            self._control.diverge(
+                Divergence(at, f"{name} is {readout.per_step()[name][-1]}{place}")
+            )
+        engine.tally.add_means(readout)
+        engine.tally.add_tensors(flight.launches)
+        stage = flight.launches[0].stage
+        self.flops_per_example = stage.flops / stage.form.rows
+        return events.Chunk(
+            **at.stamp(),
+            num_steps=len(readout.rows),
+            num_examples=int(readout.rows.sum()),
+            seconds=seconds,
+            data_seconds=min(flight.waited, seconds),
+            metrics=readout.per_step(),
+            replicas=readout.per_step_and_replica(),
+            tensors=engine.tally.reduced_tensors() | readout.each,
+            per_step=frozenset(readout.each),
+        )

@@ -1,0 +1,174 @@
+"""Programs by task and form of batch. Each is compiled once, at best while other work goes on."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from nbtrain._checks import warn
+from nbtrain.engine.batches import Form
+from nbtrain.engine.control import breakable
+from nbtrain.engine.layout import Layout
+from nbtrain.engine.program import Program
+from nbtrain.engine.state import State
+from nbtrain.engine.steps import SURGERY, Predict, Task
+
+THREAD = "nbtrain-compile"
+_COMPILATIONS_BEFORE_WARNING = 6
+
+
+class Compiler:
+    """Tracing stays on the caller's thread, whose JAX settings the user's function must see. Only
+    XLA's part, which needs no GIL, goes to another."""
+
+    def __init__(self, state: State, layout: Layout) -> None:
+        self.on_wait: Callable[[bool], None] | None = None
+        self.written: set[int] = set()  # the leaves that some training step changes
+        self._state, self._layout = state, layout
+        self._programs: dict[Task, dict[Form, Program]] = {}
+        self._by_text: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary()
+        self._compiled: dict[Task, list[Program]] = {}  # in this fit
+        self._upcoming: deque[tuple[Task, Form]] = deque()
+        self._jobs: weakref.WeakKeyDictionary[Program, Future[Any]] = weakref.WeakKeyDictionary()
+        self._worker: ThreadPoolExecutor | None = None
+        self._waited = 0.0
+
+    def clock(self) -> float:
+        """Seconds, on a clock that stands still while the caller waits for a compilation."""
+        return time.perf_counter() - self._waited
+
+    def trace(self, task: Task, form: Form) -> Program:
+        """The program for a form, not yet compiled. Errors in the user's function come up here."""
+        program = self._traced(task, form)
+        while casts := self._casts(program):
+            self._state.assign(casts)
+            program = self._traced(task, form)
+        self.written.update(program.written)
+        return program
+
+    def ready(self, task: Task, form: Form) -> Program:
+        program = self._known(task, form)
+        if program is not None and program.compiled:
+            return program
+        with self._waiting():
+            program = self.trace(task, form)
+            if (job := self._jobs.pop(program, None)) is None or job.cancelled():
+                program.compiled = breakable(self._compile, task, program)
+            else:
+                while self._upcoming and not job.done():
+                    self._start_next()
+                program.compiled = breakable(job.result)
+        self._count(task, program)
+        return program
+
+    @contextlib.contextmanager
+    def expecting(self, upcoming: Iterable[tuple[Task, Form]]) -> Iterator[None]:
+        """A fit will need these programs, in this order. They compile one after another, while
+        the data goes to the devices, the display opens, and the first of them already trains."""
+        self._compiled.clear()
+        self._upcoming = deque(upcoming)
+        self._worker = ThreadPoolExecutor(1, THREAD)
+        try:
+            while self._upcoming and not self._start_next():
+                pass
+            yield
+        finally:
+            self._worker.shutdown(wait=False, cancel_futures=True)
+            self._upcoming.clear()
+
+    def forget(self, task: Task) -> None:
+        self._programs.pop(task, None)
+        self._compiled.pop(task, None)
+
+    def _known(self, task: Task, form: Form) -> Program | None:
+        program = self._programs.get(task, {}).get(form)
+        return program if program is not None and program.graph is self._state.graph else None
+
+    def _traced(self, task: Task, form: Form) -> Program:
+        program = self._known(task, form)
+        if program is None:
+            program = breakable(Program, task, self._state.graph, form, self._layout)
+            self._programs.setdefault(task, {}).update(dict.fromkeys(program.forms, program))
+        return program
+
+    def _start_next(self) -> bool:
+        """When this happens depends on timing, so it leaves the state as it is, and an error comes
+        up again at the program's own turn."""
+        assert self._worker is not None
+        with contextlib.suppress(Exception):
+            program = self._traced(*self._upcoming.popleft())
+            job = self._jobs.get(program)
+            if not (program.compiled or self._casts(program) or (job and not job.cancelled())):
+                self._jobs[program] = self._worker.submit(breakable(program.lower).compile)
+                return True
+        return False
+
+    def _compile(self, task: Task, program: Program) -> Any:
+        """A cell that is run again passes `predict` a new function, which mostly does the same."""
+        lowered = program.lower()
+        if not (
+            isinstance(task, Predict) and all(s.step.is_self_contained() for s in program.stages)
+        ):
+            return lowered.compile()
+        text = hashlib.sha256(lowered.as_text().encode()).digest()
+        key = program.graph, program.forms, tuple(tuple(s.tensors) for s in program.stages), text
+        twin, self._by_text[key] = self._by_text.get(key), program
+        return twin.compiled if twin is not None and twin.compiled else lowered.compile()
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began, on_wait = time.perf_counter(), self.on_wait or (lambda waiting: None)
+        on_wait(True)
+        try:
+            yield
+        finally:
+            self._waited += time.perf_counter() - began
+            on_wait(False)
+
+    def _casts(self, program: Program) -> dict[int, Any]:
+        """A loop's state keeps its dtypes, so a variable first needs the one that a step gives."""
+        graph, casts = program.graph, {}
+        for i, new in program.changes.items():
+            old = graph.structs[i]
+            if new.shape != old.shape:
+                raise ValueError(
+                    f"A step changes the shape of {graph.names[i]} from {old.shape} to "
+                    f"{new.shape}. Create it with the shape that it will have. {SURGERY}"
+                )
+            if new.dtype != old.dtype:
+                leaf = self._state.leaves[i]
+                abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+                casts[i] = leaf.update(dtype=new.dtype) if abstract else leaf.astype(new.dtype)
+        return casts
+
+    def _count(self, task: Task, program: Program) -> None:
+        earlier = self._compiled.setdefault(task, [])
+        earlier.append(program)
+        if len(earlier) == _COMPILATIONS_BEFORE_WARNING:
+            warn(
+                f"{task.function.role} has been compiled {len(earlier)} times, last because "
+                + _difference(earlier[-2], program)
+            )
+
+
+def _difference(before: Program, now: Program) -> str:
+    old, new = before.forms[0].describe(), now.forms[0].describe()
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    if not changed:
+        return (
+            "a plain attribute of the model or the optimizer changed. Keep values that change in "
+            "an nnx.Variable, or in optax.inject_hyperparams."
+        )
+    name = changed[0]
+    return (
+        f"{name} changed from {old.get(name, 'absent')} to {new.get(name, 'absent')}. Each new "
+        "shape compiles once: pad the batches to a few fixed shapes."
+    )

@@ -36,7 +36,7 @@ def write(section: str, text: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", default=SECTIONS, help=f"any of {SECTIONS}")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     write("machine", machine(arguments.rounds))
     for name in arguments.sections:

@@ -76,13 +76,16 @@ def run(rounds: int) -> str:
         times = [
             f"{compiling[p]:.1f}" if p in compiling else "–" for p in ("nbtrain", "bare", "keras")
         ]
-        details.append([title, settings["bare"], settings.get("keras", "–"), " / ".join(times)])
+        peers = figure(ratios(speeds["bare"], speeds["keras"])) if "keras" in speeds else "–"
+        details.append([title, *(settings.get(p, "–") for p in ("bare", "keras")), peers])
+        details[-1].append(" / ".join(times))
     (ROOT / "docs/images/speed.svg").write_text(_chart(results))
     head = ["Workload", "Steps/s", "× bare loop", "× Keras", "× Flax tutorial"]
     more = [
         "Workload",
         "Best bare loop",
         "Best `steps_per_execution`",
+        "Bare loop × Keras",
         "Compiling, s: nbtrain / bare / Keras",
     ]
     picture = "![Speed relative to the bare loop](images/speed.svg)"

@@ -15,7 +15,8 @@ from benchmarks.timing import figure, in_kernel, in_process, interleave, ratios,
 
 
 def first_point(peer: str, name: str) -> float:
-    """Seconds from `fit` to its first chunk's event, or for the bare loop's first short epoch."""
+    """Seconds from `fit` until the widget has sent its first point, or the bare loop's first
+    epoch of two steps."""
     import jax
     import optax
 
@@ -37,7 +38,7 @@ def first_point(peer: str, name: str) -> float:
         else nbtrain.Arrays(rows, work.batch_size, shuffle=True)
     )
     began = time.perf_counter()
-    with trainer.events(data, epochs=1, save_every=False, display="none") as events:
+    with trainer.events(data, epochs=1, save_every=False, display="widget") as events:
         return next(time.perf_counter() - began for event in events if event.step)
 
 
@@ -101,16 +102,16 @@ def fixed_costs(rounds: int) -> dict[str, list[float]]:
 
 
 def run(rounds: int) -> str:
-    def pair(function: str, *arguments: Any) -> dict[str, list[float]]:
+    def pair(where: Any, function: str, *arguments: Any) -> dict[str, list[float]]:
         peers = {
-            p: functools.partial(in_process, "waiting", function, p, *arguments)
+            p: functools.partial(where, "waiting", function, p, *arguments)
             for p in ("nbtrain", "bare")
         }
-        return interleave(peers, 3)
+        return interleave(peers, max(2, rounds // 2))
 
     rows = []
     for name, title in (("small", "the small MLP"), ("transformer", "the transformer")):
-        found = pair("first_point", name)
+        found = pair(in_kernel, "first_point", name)
         ratio = figure(ratios(*found.values()), ceiling=1.3)
         rows.append(
             [
@@ -119,7 +120,7 @@ def run(rounds: int) -> str:
                 f"× the bare loop's compilation: {ratio}",
             ]
         )
-    found = pair("peak_memory")
+    found = pair(in_process, "peak_memory")
     ratio = figure(ratios(*found.values()), ceiling=1.1)
     rows.append(
         [

@@ -32,6 +32,22 @@ class Policy:
     best: Goal | None = None
 
 
+@dataclass
+class _Best:
+    """The best evaluation, as a checkpoint's note holds it: key, mode, step and value."""
+
+    seen: dict[str, Any] | None = None
+    on_shelf: dict[str, Any] | None = None  # what counts again if a save fails
+    is_due: bool = False
+
+    def observe(self, goal: Goal, event: events.Evaluation) -> None:
+        value = goal.value(event)
+        before = None if self.seen is None else float(self.seen["value"])
+        if value is not None and goal.improves(value, before):
+            self.seen = {"key": goal.key, "mode": goal.mode, "step": event.step}
+            self.seen["value"], self.is_due = repr(value), True
+
+
 class Saver:
     """All processes write a checkpoint's arrays. The one with the writer then commits it."""
 
@@ -41,9 +57,7 @@ class Saver:
         self._engine = engine
         self._checkpoints = Checkpoints(engine)
         self._policy = Policy()
-        self._best: dict[str, Any] | None = None
-        self._best_on_shelf: dict[str, Any] | None = None
-        self._new_best = False
+        self._best = _Best()
         self._saved: Any = None
         self._saved_at = 0.0
         self._thread: threading.Thread | None = None
@@ -53,7 +67,7 @@ class Saver:
     def restore(self, step: int) -> dict[str, Any]:
         path, note = self.shelf.fetch(step)
         self._checkpoints.restore(path, note)
-        self._best = self._best_on_shelf = note["best"]
+        self._best = _Best(note["best"], note["best"])
         self._saved = self._mark()
         return note
 
@@ -62,41 +76,28 @@ class Saver:
         if self.writer is not None:
             self.shelf.sweep()
             if (step := self.writer.rewound_to) is not None:  # the later ones are now abandoned
-                self.shelf.keep_only({known for known in self.shelf.notes() if known <= step})
-        if self._best is not None:
+                self.shelf.keep_only(lambda steps: (known for known in steps if known <= step))
+        if (seen := self._best.seen) is not None:
             goal = policy.best
-            other = goal is not None and (goal.key, goal.mode) != (
-                self._best["key"],
-                self._best["mode"],
-            )
-            gone = hosts.from_first(lambda: self._best["step"] not in self.shelf.notes())  # type: ignore[index]
-            self._best = self._best_on_shelf = None if other or gone else self._best
+            other = goal is not None and (goal.key, goal.mode) != (seen["key"], seen["mode"])
+            gone = hosts.from_first(lambda: seen["step"] not in self.shelf.notes())
+            self._best.seen = self._best.on_shelf = None if other or gone else seen
 
     def observe(self, event: events.Evaluation) -> None:
-        goal = self._policy.best
-        value = None if goal is None else goal.value(event)
-        if goal is None or value is None:
-            return
-        if goal.improves(value, None if self._best is None else float(self._best["value"])):
-            self._best = {
-                "key": goal.key,
-                "mode": goal.mode,
-                "step": event.step,
-                "value": repr(value),
-            }
-            self._new_best = True
+        if self._policy.best is not None:
+            self._best.observe(self._policy.best, event)
 
     def is_due(self, *, ending: bool) -> bool:
         policy = self._policy
         if ending and policy.at_end:
-            return self._new_best or self._mark() != self._saved
-        return self._new_best or (policy.by_clock and time.monotonic() - self._saved_at > PERIOD)
+            return self._best.is_due or self._mark() != self._saved
+        return self._best.is_due or (policy.by_clock and time.monotonic() - self._saved_at > PERIOD)
 
     def save(self, *, wait: bool) -> Path | None:
         """Start a save, which ends in the background. None if it has failed already."""
         self.wait()
         step = self._engine.counts.step
-        self._saved, self._saved_at, self._new_best = self._mark(), time.monotonic(), False
+        self._saved, self._saved_at, self._best.is_due = self._mark(), time.monotonic(), False
         frozen = f"frozen-{step}"
         try:
             note = self._checkpoints.begin(self.shelf.draft(step), self.shelf.draft(frozen), frozen)
@@ -104,7 +105,7 @@ class Saver:
             self._failure = error
         else:
             progress = None if self.writer is None else self.writer.manifest.progress
-            note |= {"best": self._best, "examples": progress.examples if progress else 0}
+            note |= {"best": self._best.seen, "examples": progress.examples if progress else 0}
             self._thread = threading.Thread(target=self._commit, args=(note,), name=_THREAD)
             self._thread.start()
         return None if (wait or self._failure) and not self.wait() else self.shelf.path(step)
@@ -116,7 +117,7 @@ class Saver:
         failure, self._failure, self._thread = self._failure, None, None
         if failure is not None:
             self._saved = None
-            self._best = self._best if self._new_best else self._best_on_shelf
+            self._best.seen = self._best.seen if self._best.is_due else self._best.on_shelf
             self._checkpoints.forget()
             if self.writer is not None:
                 self.shelf.sweep()
@@ -137,10 +138,10 @@ class Saver:
             if note["frozen"] and self.shelf.draft(note["frozen"]).exists():
                 self.shelf.commit(note["frozen"])
             self.shelf.commit(note["step"], note)
-            self._best_on_shelf = note["best"]
+            self._best.on_shelf = note["best"]
             self.writer.manifest.progress.checkpoint = note["step"]
-            newest = list(self.shelf.notes())[-(self._policy.keep or 0) :]
-            self.shelf.keep_only({*newest, *([note["best"]["step"]] if note["best"] else [])})
+            best = [note["best"]["step"]] if note["best"] else []
+            self.shelf.keep_only(lambda steps: steps[-(self._policy.keep or 0) :] + best)
             self.writer.touch()
         except Exception as error:  # Orbax and TensorStore raise many kinds
             self._failure = error

@@ -125,7 +125,7 @@ class Session:
         def names(task: Task, feed: Feed) -> list[str] | None:
             if (form := feed.form()) is None:
                 return None
-            stage = engine.compiler.trace(task, form).stages[0]
+            stage = engine.compiler.trace(task, form).stage_for(form)
             each = [name for name, tensor in stage.tensors.items() if tensor.reduce == "each"]
             return [*stage.means, *each]
 

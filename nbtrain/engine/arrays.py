@@ -76,7 +76,7 @@ class Arrays:
         return self._batches(0, 0)
 
     def __repr__(self) -> str:
-        return f"Arrays({', '.join(f'{key}={value}' for key, value in self._settings().items())})"
+        return describe(self._settings())
 
     def _settings(self) -> dict[str, Any]:
         """All that the order of the rows depends on."""
@@ -112,6 +112,10 @@ class Arrays:
         plain = copy.copy(self)
         plain._shuffle = plain._drop_remainder = False
         return plain
+
+
+def describe(settings: dict[str, Any]) -> str:
+    return f"Arrays({', '.join(f'{key}={value}' for key, value in settings.items())})"
 
 
 class ResidentFeed:

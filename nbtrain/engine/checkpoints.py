@@ -76,7 +76,7 @@ class Checkpoints:
         self._orbax = None
         self._remember(None, {})
 
-    def check(self, path: Path, note: dict[str, Any]) -> None:
+    def _check(self, path: Path, note: dict[str, Any]) -> None:
         graph = self._engine.state.graph
         stored = {k: v for k, v in note["arrays"].items() if not k.startswith("tally.")}
         shapes = {
@@ -95,7 +95,7 @@ class Checkpoints:
 
     def restore(self, path: Path, note: dict[str, Any]) -> None:
         engine, state = self._engine, self._engine.state
-        self.check(path, note)
+        self._check(path, note)
         graph = state.graph
         wanted = {name: s.sharding for name, s in zip(graph.names, graph.structs, strict=True)}
         partial = [name for name in note["arrays"] if name.startswith("tally.")]

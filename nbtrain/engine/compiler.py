@@ -58,13 +58,14 @@ class Compiler:
         program = self._known(task, form)
         if program is not None and program.compiled:
             return program
-        with self._waiting():
+        with self._off_the_clock(self.on_wait):
             program = self.trace(task, form)
-            if (job := self._jobs.pop(program, None)) is None or job.cancelled():
+            if (job := self._job(program)) is None:
                 program.compiled = breakable(self._compile, task, program)
             else:
                 while self._upcoming and not job.done():
                     self._start_next()
+                del self._jobs[program]
                 program.compiled = breakable(job.result)
         self._count(task, program)
         return program
@@ -77,8 +78,9 @@ class Compiler:
         self._upcoming = deque(upcoming)
         self._worker = ThreadPoolExecutor(1, THREAD)
         try:
-            while self._upcoming and not self._start_next():
-                pass
+            with self._off_the_clock():
+                while self._upcoming and not self._start_next():
+                    pass
             yield
         finally:
             self._worker.shutdown(wait=False, cancel_futures=True)
@@ -99,14 +101,17 @@ class Compiler:
             self._programs.setdefault(task, {}).update(dict.fromkeys(program.forms, program))
         return program
 
+    def _job(self, program: Program) -> Future[Any] | None:
+        job = self._jobs.get(program)
+        return None if job is None or job.cancelled() else job
+
     def _start_next(self) -> bool:
-        """When this happens depends on timing, so it leaves the state as it is, and an error comes
-        up again at the program's own turn."""
+        """Whether it has begun a compilation. When this runs depends on timing, so it leaves the
+        state as it is, and an error comes up again at the program's own turn."""
         assert self._worker is not None
         with contextlib.suppress(Exception):
             program = self._traced(*self._upcoming.popleft())
-            job = self._jobs.get(program)
-            if not (program.compiled or self._casts(program) or (job and not job.cancelled())):
+            if not (program.compiled or self._job(program) or self._casts(program)):
                 self._jobs[program] = self._worker.submit(breakable(program.lower).compile)
                 return True
         return False
@@ -124,14 +129,16 @@ class Compiler:
         return twin.compiled if twin is not None and twin.compiled else lowered.compile()
 
     @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        began, on_wait = time.perf_counter(), self.on_wait or (lambda waiting: None)
-        on_wait(True)
+    def _off_the_clock(self, tell: Callable[[bool], None] | None = None) -> Iterator[None]:
+        began = time.perf_counter()
+        if tell is not None:
+            tell(True)
         try:
             yield
         finally:
             self._waited += time.perf_counter() - began
-            on_wait(False)
+            if tell is not None:
+                tell(False)
 
     def _casts(self, program: Program) -> dict[int, Any]:
         """A loop's state keeps its dtypes, so a variable first needs the one that a step gives."""

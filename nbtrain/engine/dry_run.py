@@ -53,13 +53,14 @@ def dry_run(engine: Engine, data: Any) -> DryRun:
     engine.state.pull()
     form = engine.at_a_batch(engine.feeds.find(data)).form()
     assert form is not None
-    program = engine.compiler.ready(engine.train, form)
+    program = engine.compiler.trace(engine.train, form)
+    program.compiled = program.compiled or program.lower().compile()
     memory, hlo = program.compiled.memory_analysis(), program.compiled.as_text()
     used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return DryRun(
         memory_per_device=used - memory.alias_size_in_bytes + memory.generated_code_size_in_bytes,
         memory_limit=engine.layout.memory_limit(),
-        flops_per_step=program.stages[0].flops,
+        flops_per_step=program.stage_for(form).flops,
         collectives=dict(collections.Counter(_COLLECTIVE.findall(hlo))),
         hlo=hlo,
     )

@@ -7,9 +7,10 @@ from typing import Any
 
 from nbtrain._checks import warn
 from nbtrain.engine import sources
-from nbtrain.engine.arrays import Arrays, ResidentFeed
-from nbtrain.engine.host_feed import HostFeed, HostsFeed
+from nbtrain.engine.arrays import Arrays, ResidentFeed, describe
+from nbtrain.engine.host_feed import HostFeed
 from nbtrain.engine.layout import Layout
+from nbtrain.engine.shared_feed import SharedFeed
 
 Feed = ResidentFeed | HostFeed
 
@@ -18,7 +19,7 @@ def open_feed(data: Any, layout: Layout, what: str = "data") -> Feed:
     sources.check(data, what)
     if isinstance(data, Arrays):
         return (ResidentFeed if ResidentFeed.fits(data, layout) else HostFeed)(data, layout)
-    return (HostsFeed if layout.several_hosts else HostFeed)(data, layout)
+    return (SharedFeed if layout.several_hosts else HostFeed)(data, layout)
 
 
 class Feeds:
@@ -86,4 +87,4 @@ def _settings(data: Any) -> dict[str, Any] | None:
 def _label(settings: dict[str, Any] | None, length: int | None) -> str:
     if settings is None:
         return "an iterable" if length is None else f"{length} batches"
-    return f"Arrays({', '.join(f'{key}={value}' for key, value in settings.items())})"
+    return describe(settings)

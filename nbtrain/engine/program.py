@@ -36,6 +36,9 @@ class Program:
     def forms(self) -> tuple[Form, ...]:
         return tuple(stage.form for stage in self.stages)
 
+    def stage_for(self, form: Form) -> Stage:
+        return self.stages[self.forms.index(form)]
+
     def lower(self) -> jax.stages.Lowered:
         layout, structs = self._layout, self.graph.structs
         written, others = [structs[i] for i in self.written], [structs[i] for i in self.unwritten]

@@ -27,9 +27,8 @@ class Image:
     array: Any
 
     def __post_init__(self) -> None:
-        if hasattr(self.array, "__array_interface__") and not hasattr(
-            self.array, "shape"
-        ):  # Pillow
+        pillow = hasattr(self.array, "__array_interface__") and not hasattr(self.array, "shape")
+        if pillow:
             object.__setattr__(self, "array", np.asarray(self.array))
         shape = tuple(np.shape(self.array))
         batch = len(shape) == 4 and (shape[1] in _CHANNELS or shape[3] in _CHANNELS)

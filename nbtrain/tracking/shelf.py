@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,10 @@ class Shelf:
             else:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def keep_only(self, steps: set[int]) -> None:
+    def keep_only(self, choose: Callable[[list[int]], Iterable[int]]) -> None:
+        """Remove all but the checkpoints that `choose` picks from the steps, in order."""
         notes = self.notes()
+        steps = set(choose(list(notes)))
         needed = {notes[step]["frozen"] for step in steps if step in notes}
         for name in self._folder.listing("state"):
             unwanted = name.isdecimal() and int(name) not in steps

@@ -51,20 +51,24 @@ class Store:
             return self.writer.manifest  # ahead of the file if the disk is full
         manifest = replace(self.known, status=self.known.current_status())
         if manifest.status == "crashed" or manifest.source == "tensorboard":
-            reader = self.reader()
+            reader = self.reader(after_manifest=True)
             manifest.step, manifest.summary, _ = reader.summary()
             manifest.config = getattr(reader, "config", manifest.config)
         return manifest
 
-    def reader(self) -> Reader:
-        """A reader that has seen all that is written, and all that this process has logged."""
+    def reader(self, *, after_manifest: bool = False) -> Reader:
+        """A reader that has seen all that is written, and all that this process has logged.
+
+        `after_manifest` spares a second look at run.json, straight after `manifest`.
+        """
         if self._reader is None:
             from nbtrain.tracking.foreign import ForeignReader
             from nbtrain.tracking.reader import RecordReader
 
             foreign = self.known.source == "tensorboard"
             self._reader = (ForeignReader if foreign else RecordReader)(self.folder)
-        self._reread()
+        if not after_manifest:
+            self._reread()
         self._reader.refresh()
         return self._reader
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import shutil
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from nbtrain._checks import warn
 from nbtrain.tracking import manifest as manifests
 from nbtrain.tracking import ownership, records
 from nbtrain.tracking.folder import Folder, RemoteFolder
+from nbtrain.tracking.forecast import disk_warning
 from nbtrain.tracking.inbox import Inbox
 from nbtrain.tracking.manifest import STOP_FILE, Manifest
 from nbtrain.tracking.mirror import Mirror
@@ -51,8 +51,9 @@ class Writer:
         self._collecting, self._writing, self._starting = (threading.RLock() for _ in range(3))
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
-        remote = isinstance(folder, RemoteFolder)
-        self._mirror = Mirror(folder, self._seal, self._say) if remote else None  # type: ignore[arg-type]
+        self._mirror: Mirror | None = None
+        if isinstance(folder, RemoteFolder):
+            self._mirror = Mirror(folder, self._seal, self._say)
         _writers.add(self)
 
     @property
@@ -253,18 +254,9 @@ class Writer:
                 self._thread = threading.current_thread()
 
     def _forecast(self, bytes_per_second: float) -> None:
-        progress = self.manifest.progress
-        horizon = 6 * 3600.0
-        if progress.total_steps and progress.steps_per_second:
-            horizon = (progress.total_steps - self.manifest.step) / progress.steps_per_second
-        free = shutil.disk_usage(self.folder.local).free
-        if bytes_per_second * horizon > free and not self._unsaved:
-            less = "log less often" if self.manifest.source == "track" else "set replicas_every=100"
-            self._say(
-                f"This run writes {bytes_per_second * 3600 / 1e9:.2g} GB an hour, which fills its "
-                f"disk in {free / bytes_per_second / 60:.0f} minutes. Make room, or {less}.",
-                topic="forecast",
-            )
+        warning = disk_warning(self.manifest, self.folder.local, bytes_per_second)
+        if warning is not None and not self._unsaved:
+            self._say(warning, topic="forecast")
 
 
 def take_over(folder: Folder, source: str, config: dict[str, Any] | None) -> Writer:

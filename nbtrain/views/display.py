@@ -10,6 +10,7 @@ from typing import Any
 from nbtrain._checks import warn
 from nbtrain.tracking.store import Store
 from nbtrain.views import notebook, plain, text
+from nbtrain.views.follower import Listener
 from nbtrain.views.snapshot import Subject
 
 _FRAME_PERIOD = 0.25
@@ -62,8 +63,9 @@ class _Live(Display):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._subject = store.view = store.view or Subject([store], compare=False)
-        self._subject.followers[0].listen()
+        self._listener = store.view = store.view or Listener(store)
+        self._listener.start()
+        self._subject = Subject.heard_by(self._listener)
         self._next, self._drawn = time.monotonic() + _FRAME_PERIOD, 0.0
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -80,7 +82,7 @@ class _Live(Display):
         self._closed.set()
         with self._lock:
             try:
-                self._subject.followers[0].stop_listening()
+                self._listener.stop()
                 self._finish()
             except Exception as error:
                 warn(f"The run is whole, but its display has failed: {error!r}")
@@ -99,7 +101,7 @@ class _Live(Display):
                     self._draw()
             except Exception as error:
                 self._closed.set()
-                self._subject.followers[0].store.writer.listener = None  # type: ignore[union-attr]
+                self._listener.give_up()
                 warn(f"The live display has failed, and training goes on without it: {error!r}")
         self._drawn = time.monotonic()
         return time.thread_time() - began

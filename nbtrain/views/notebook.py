@@ -25,12 +25,8 @@ def show(stores: list[Store], *, compare: bool) -> None:
     from IPython.display import display
 
     cell, locations = _shown
-    if (
-        not compare
-        and cell
-        and cell == environment.cell_id()
-        and stores[0].folder.location in locations
-    ):
+    same_cell = cell and cell == environment.cell_id()
+    if same_cell and not compare and stores[0].folder.location in locations:
         return
     mode = environment.display_mode("auto")
     if mode == "widget" and any(store.manifest().status == "running" for store in stores):

@@ -8,9 +8,9 @@ from __future__ import annotations
 import base64
 import functools
 import zlib
-from dataclasses import dataclass
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from nbtrain.views import svg, tables, wire
 from nbtrain.views.snapshot import RunView, Series, Snapshot, Subject
@@ -19,8 +19,7 @@ FORMAT = 1  # of the snapshot in a page; labextension/src/index.ts has it too
 _MUTED = 'style="color:#808690"'
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(NamedTuple):
     html: str
     snapshot: Snapshot
     frame: bytes  # the snapshot, encoded

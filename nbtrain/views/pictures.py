@@ -18,6 +18,7 @@ _MAX_TEXT = 4000
 _MAX_IMAGE_BYTES = 48_000
 _KEPT_STEPS = 256
 _KEPT_PICTURES = 32
+_KEPT_VALUE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,7 @@ class Album:
         def picture(i: int) -> Any:
             value = record.values[i] if self.kind == records.TEXT else record.values[i, ...].copy()
             lazy = functools.cache(functools.partial(draw, self.kind, int(record.steps[i]), value))
-            if (
-                getattr(value, "nbytes", len(str(value)) if self.kind == records.TEXT else 0)
-                > 2**16
-            ):
+            if (len(value) if self.kind == records.TEXT else value.nbytes) > _KEPT_VALUE_BYTES:
                 drawn = lazy()  # now, so that the large value is not kept
                 return lambda: drawn
             return lazy

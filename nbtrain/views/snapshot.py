@@ -12,7 +12,8 @@ from nbtrain.tracking.config import flatten
 from nbtrain.tracking.manifest import Manifest, Progress
 from nbtrain.tracking.records import PICTURED
 from nbtrain.tracking.store import Store
-from nbtrain.views.board import CURVES, EVERYTHING, Board, Follower
+from nbtrain.views.board import BUCKETS, CURVES, EVERYTHING, Board
+from nbtrain.views.follower import Follower, Listener
 from nbtrain.views.pictures import Picture, draw
 from nbtrain.views.thinning import Line, ReplicaRows, Stray
 
@@ -116,17 +117,20 @@ class Query:
 class Subject:
     """The run, or the runs under comparison, that a view shows."""
 
-    def __init__(self, stores: list[Store], *, compare: bool, buckets: int = 1024) -> None:
+    def __init__(self, stores: list[Store], *, compare: bool, buckets: int = BUCKETS) -> None:
         self.compare = compare
         self._unlisted = max(0, len(stores) - _MAX_LISTED_RUNS)
-        self.followers = [
-            Follower(
-                store,
-                EVERYTHING if not compare else CURVES if age < MAX_CURVED_RUNS else (),
-                buckets,
-            )
-            for age, store in reversed(list(enumerate(reversed(stores[self._unlisted :]))))
-        ]
+        self.followers: list[Follower] = []
+        for number, store in enumerate(stores[self._unlisted :], self._unlisted):
+            recent = number >= len(stores) - MAX_CURVED_RUNS
+            kinds = EVERYTHING if not compare else CURVES if recent else ()
+            self.followers.append(Follower(store, kinds, buckets))
+
+    @classmethod
+    def heard_by(cls, listener: Listener) -> Subject:
+        subject = cls([], compare=False)
+        subject.followers = [listener]
+        return subject
 
     def update(self) -> list[object]:
         return [follower.update() for follower in self.followers]

@@ -95,13 +95,8 @@ def picture(shown: Picture) -> str:
 class _Scale:
     def __init__(self, values: np.ndarray, start: int, end: int) -> None:
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-        margin = (
-            0
-            if high - low > abs(high) * 1e-12 + 1e-300
-            else max(abs(low) / 2, 1e-300)
-            if low
-            else 1
-        )
+        flat = high - low <= abs(high) * 1e-12 + 1e-300
+        margin = (max(abs(low) / 2, 1e-300) if low else 1) if flat else 0
         self._low, self._span = low - margin, high - low + 2 * margin
         self._start, self._length = start, end - start
 

@@ -1,0 +1,158 @@
+"""The causes of speed, counted and never timed; and that none of them costs exactness."""
+
+import collections
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import nbtrain
+from nbtrain.engine import compiler, hosts, plan, program, stage
+from tests import jobs
+from tests.engine.test_counting import chunk_programs
+
+
+@pytest.fixture
+def dispatches(monkeypatch):
+    """How often compiled programs were called, and how many tables came back."""
+    counts = collections.Counter()
+
+    def count(owner, name, label):
+        real = getattr(owner, name)
+
+        def counted(*arguments):
+            counts[label] += 1
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(jax.stages.Compiled, "__call__", "calls")
+    count(hosts, "to_numpy", "transfers")
+    return counts
+
+
+@pytest.mark.parametrize(("flops", "programs"), [(2**31, 2), (0, 4)])
+def test_a_short_epoch_is_one_dispatch_and_its_evaluation_another(
+    flops, programs, dispatches, compilations, monkeypatch
+):
+    monkeypatch.setattr(program, "_JOINED_FLOPS", flops)
+    data, held_out = nbtrain.Arrays(jobs.rows(70), 8, shuffle=True), nbtrain.Arrays(jobs.rows(9), 4)
+    jobs.net_trainer().fit(data, epochs=10, eval_data=held_out, steps_per_chunk=100)
+    assert chunk_programs(compilations) == programs
+    assert dispatches == {"calls": 10 * programs, "transfers": 40}
+
+
+@pytest.mark.parametrize("room", [2**24, 100])
+def test_a_shared_program_gives_the_same_bits_wherever_it_is_cut(room, monkeypatch):
+    def loss_fn(model, batch, key, step):
+        loss, metrics = jobs.classify(model, batch)
+        return loss * (1 + jax.random.uniform(key)), metrics | {
+            "at": nbtrain.Tensor(step, "each"),
+            "sum": nbtrain.Tensor(batch["x"].sum(0), "sum"),
+            "count": nbtrain.Tensor(jnp.int32(len(loss)), "sum"),
+            "last": nbtrain.Tensor(jnp.int32(len(loss))),
+        }
+
+    def train(name, stops, **options):
+        for stop in stops:
+            trainer = jobs.net_trainer(noisy=True, loss_fn=loss_fn, name=name, resume=True)
+            run = trainer.fit(data, max_steps=stop, **options)
+        assert [run.tensor("at", step) for step in range(1, 15)] == [*range(14)]
+        assert (run.tensor("count"), run.tensor("last")) == (51, 3)
+        np.testing.assert_allclose(run.tensor("sum"), rows["x"].sum(0), atol=1e-4)
+        return jobs.arrays_of(trainer.model), run.history().to_numpy(), run.tensor("sum")
+
+    monkeypatch.setattr(stage, "_MAX_OUTPUT_BYTES", room)  # at 100, a stage takes 5 steps at most
+    rows = jobs.rows(51)
+    data = nbtrain.Arrays(rows, 8, shuffle=True)
+    whole = train("whole", [14], steps_per_chunk=100)
+    np.testing.assert_equal(train("cut", [6, 14], steps_per_chunk=4), whole)
+
+
+def test_a_last_batch_that_cannot_be_traced_fails_only_when_it_is_reached():
+    trainer = jobs.counter_trainer(loss_fn=lambda model, x: jobs.echo(model, x.reshape(4)))
+    data = nbtrain.Arrays(np.arange(10.0), 4)
+    assert trainer.fit(data, steps=1).status == "finished"
+    with pytest.raises(TypeError, match="reshape"):
+        trainer.fit(data, epochs=1)
+    assert jobs.losses(trainer) == [1.5, 5.5]
+
+
+def test_expected_programs_compile_on_another_thread_and_no_others(monkeypatch):
+    def compile(self, real=jax.stages.Lowered.compile):
+        threads.append(threading.current_thread().name)
+        return real(self)
+
+    threads = []
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile)
+    data = nbtrain.Arrays(jobs.rows(100), 32)
+    jobs.net_trainer(2).fit(data, steps=3, eval_data=data, eval_batches=2)
+    assert len(threads) == 2
+    assert threads[0].startswith(compiler.THREAD)
+
+
+def test_a_divergence_is_placed_right_while_the_host_reads_far_behind(monkeypatch):
+    monkeypatch.setattr(plan, "_LEAD_SECONDS", 100)
+    trainer = jobs.counter_trainer(loss_fn=lambda m, x, step: jobs.echo(m, x) / (step != 19))
+    data = nbtrain.Arrays(np.arange(1.0, 6), 2)
+    with pytest.warns(UserWarning, match="diverged at step 20"):
+        run = trainer.fit(data, epochs=40, eval_data=data, eval_every=300, steps_per_chunk=3)
+    assert (run.status, trainer.step, trainer.epoch) == ("diverged", 20, 6)
+    assert list(run.history().index) == [*range(1, 21)]
+
+
+def test_predict_compiles_again_only_for_a_function_that_differs(compilations):
+    def predict(offset):
+        compilations.clear()
+        found = trainer.predict(data, lambda model, x: jnp.stack([x, x], 1) + offset)
+        return found[0].tolist(), chunk_programs(compilations)
+
+    trainer, data = jobs.counter_trainer(), nbtrain.Arrays(np.zeros(5), 2)
+    assert [predict(x) for x in (1.0, 1.0, 2.0)] == [([1, 1], 1), ([1, 1], 0), ([2, 2], 1)]
+    for kind in (np.array, jnp.array):
+        assert [predict(kind([0.0, x]))[0] for x in (3, 4)] == [[0, 3], [0, 4]]
+
+
+def test_predict_tells_functions_apart_that_call_python():
+    def predict(offset):
+        def fn(model, x):
+            return jax.pure_callback(lambda x: x + offset, jax.ShapeDtypeStruct((2,), x.dtype), x)
+
+        return trainer.predict([np.zeros(2, np.float32)], fn).tolist()
+
+    trainer = jobs.counter_trainer()
+    assert [predict(1), predict(2)] == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_gradients_over_sequences_are_flat_products_and_right(accumulate, monkeypatch):
+    def lower(self, real=program.Program.lower):
+        texts.append((lowered := real(self)).as_text())
+        return lowered
+
+    texts, reference = [], jobs.Net()
+    monkeypatch.setattr(program.Program, "lower", lower)
+    batches = [{k: x.reshape(4, 3, 2, *x.shape[1:]) for k, x in jobs.rows(24).items()}] * 3
+    jobs.plain_loop(reference, jobs.sgd(), jobs.classify, batches)
+    trainer = jobs.net_trainer(accumulate=accumulate)
+    trainer.fit(batches, epochs=1)
+    jobs.assert_close(trainer.model, reference)
+    assert "contracting_dims = [0] x [0]" in texts[0]
+    assert "contracting_dims = [0, 1" not in texts[0]
+
+
+@pytest.mark.parametrize("other", [np.ones(1), (np.ones(1), np.ones(2))])
+def test_a_variable_that_a_callback_replaces_gets_the_later_updates(other):
+    def replace(trainer):
+        seen.append(jobs.updates(trainer))
+        model.w = nnx.Param(jax.tree.leaves(model.w)[0])  # a new variable, and the same array
+
+    model, seen = jobs.Counter(), []
+    model.other = nnx.Variable(other)
+    trainer = nbtrain.Trainer(model, optax.sgd(1.0), jobs.echo, mesh=jobs.mesh(1))
+    trainer.fit(jobs.numbered(7), epochs=1, callbacks=[nbtrain.Every(2, replace)])
+    assert (seen, jobs.updates(trainer)) == ([2, 4, 6], 7)

@@ -18,6 +18,8 @@ from nbtrain.engine.readout import read
 from nbtrain.engine.runner import Launch
 
 Events = Iterator[events.Event]
+# The reading may lag by this much, so that the device has work while the host is held up.
+_LAG_SECONDS = 0.01
 
 
 @dataclass
@@ -38,26 +40,31 @@ class Backlog:
         self.flops_per_example = 0.0
         self._engine, self._control = engine, control
         self._lockstep, self._stop_on_nan = lockstep, stop_on_nan
-        self._queue: deque[tuple[int, Callable[[], events.Event]]] = deque()
+        self._queue: deque[tuple[int, float, Callable[[], events.Event]]] = deque()
         self._read_until = 0.0
 
     def emit(self, at: Counts, event: Callable[[], events.Event]) -> Events:
-        self._queue.append((at.step, event))
+        self._queue.append((at.step, self._engine.compiler.clock(), event))
         return self.drain() if self._lockstep else iter(())
 
     def emit_chunk(self, at: Counts, flight: Flight) -> Events:
         return self.emit(at, functools.partial(self._read_chunk, flight, at))
 
-    def drain(self, until: float = np.inf) -> Events:
-        """The events up to a step. The host waits for the device here."""
-        queue, control = self._queue, self._control
-        while queue and queue[0][0] <= until and not control.broken:
+    def drain(self, *, lagging: bool = False) -> Events:
+        """The host waits for the device here. `lagging` leaves the events that are recent, both by
+        the clock and by the work that was dispatched after them."""
+        engine, queue, control = self._engine, self._queue, self._control
+        while queue and not control.broken:
+            step, queued, _ = queue[0]
+            behind = engine.pace.duration(engine.counts.step - step)
+            if lagging and max(behind, engine.compiler.clock() - queued) < _LAG_SECONDS:
+                return
             try:
-                event = queue.popleft()[1]()
+                event = queue.popleft()[2]()
             except BaseException as error:  # of the device, or of the user's `summarize`
-                faults.note(error, control, self._engine.state)
+                faults.note(error, control, engine.state)
                 continue
-            self._read_until = self._engine.compiler.clock()
+            self._read_until = engine.compiler.clock()
             yield event
 
     @np.errstate(all="ignore")

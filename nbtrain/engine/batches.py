@@ -42,6 +42,11 @@ class Form(NamedTuple):
         shapes = tuple((rows, *shape[1:]) if shape else shape for shape in self.shapes)
         return self._replace(shapes=shapes, capacity=capacity)
 
+    @property
+    def is_first(self) -> bool:
+        """Whether it comes before its partner in the pass."""
+        return self.partner is None or self.rows > self.partner[0]
+
     def of_partner(self) -> Form:
         assert self.partner is not None
         return self.with_rows(*self.partner)._replace(partner=(self.rows, self.capacity))
@@ -105,7 +110,7 @@ class Block:
     def with_partner(self) -> list[Block]:
         """Both, in the order of the pass."""
         assert self.partner is not None
-        return sorted([self, self.partner], key=lambda block: -block.form.rows)
+        return [self, self.partner] if self.form.is_first else [self.partner, self]
 
 
 def take_rows(array: Any, rows: Any) -> Any:

@@ -31,7 +31,7 @@ class Compiler:
 
     def __init__(self, state: State, layout: Layout) -> None:
         self.on_wait: Callable[[bool], None] | None = None
-        self.written: set[int] = set()  # the leaves that some training step changes
+        self.written: set[int] = set()  # the leaves that some step changes
         self._state, self._layout = state, layout
         self._programs: dict[Task, dict[Form, Program]] = {}
         self._by_text: weakref.WeakValueDictionary[Any, Program] = weakref.WeakValueDictionary()
@@ -54,7 +54,8 @@ class Compiler:
         self.written.update(program.written)
         return program
 
-    def ready(self, task: Task, form: Form) -> Program:
+    def ready(self, task: Task, form: Form, *, counted: bool = True) -> Program:
+        """The compiled program. If too many that are `counted` were needed, it warns."""
         program = self._known(task, form)
         if program is not None and program.compiled:
             return program
@@ -67,7 +68,8 @@ class Compiler:
                     self._start_next()
                 del self._jobs[program]
                 program.compiled = breakable(job.result)
-        self._count(task, program)
+        if counted:
+            self._count(task, program)
         return program
 
     @contextlib.contextmanager
@@ -95,6 +97,7 @@ class Compiler:
         return program if program is not None and program.graph is self._state.graph else None
 
     def _traced(self, task: Task, form: Form) -> Program:
+        """For the state as it is, whose dtypes the step may not keep."""
         program = self._known(task, form)
         if program is None:
             program = breakable(Program, task, self._state.graph, form, self._layout)
@@ -118,13 +121,13 @@ class Compiler:
 
     def _compile(self, task: Task, program: Program) -> Any:
         """A cell that is run again passes `predict` a new function, which mostly does the same."""
-        lowered = program.lower()
-        if not (
-            isinstance(task, Predict) and all(s.step.is_self_contained() for s in program.stages)
-        ):
-            return lowered.compile()
+        stages = program.stages
+        if not (isinstance(task, Predict) and all(s.step.is_self_contained() for s in stages)):
+            return program.lower().compile()
+        # Without the unused arguments, the text would not say which of two like weights is read.
+        lowered = program.lower(keep_unused=True)
         text = hashlib.sha256(lowered.as_text().encode()).digest()
-        key = program.graph, program.forms, tuple(tuple(s.tensors) for s in program.stages), text
+        key = program.graph, program.forms, tuple(tuple(s.tensors) for s in stages), text
         twin, self._by_text[key] = self._by_text.get(key), program
         return twin.compiled if twin is not None and twin.compiled else lowered.compile()
 

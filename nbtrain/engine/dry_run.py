@@ -53,8 +53,7 @@ def dry_run(engine: Engine, data: Any) -> DryRun:
     engine.state.pull()
     form = engine.at_a_batch(engine.feeds.find(data)).form()
     assert form is not None
-    program = engine.compiler.trace(engine.train, form)
-    program.compiled = program.compiled or program.lower().compile()
+    program = engine.compiler.ready(engine.train, form, counted=False)
     memory, hlo = program.compiled.memory_analysis(), program.compiled.as_text()
     used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return DryRun(

@@ -84,10 +84,11 @@ class Loop:
 
     def _train(self) -> Events:
         engine, plan, backlog = self._engine, self._job.plan, self.backlog
+        resident = not isinstance(self._job.feed, HostFeed)  # a loader could take any time
         with engine.compiler.expecting(self._upcoming()):
             while not self._complete and (wanted := self._agree_on_length()):
                 flight = self._launch(plan.chunk_length(engine.counts, wanted))
-                yield from backlog.drain(until=engine.counts.step - engine.pace.lead())
+                yield from backlog.drain(lagging=resident)  # the chunks before this one
                 if self._control.broken:
                     return
                 pass_ended, epoch_ended = self._count(flight)

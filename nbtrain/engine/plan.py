@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 CHUNK_SECONDS = 0.25
-_LEAD_SECONDS = 0.01
 
 
 class Counts(NamedTuple):
@@ -91,15 +90,13 @@ class Pace:
     seconds: float = 0.0
 
     def observe(self, steps: int, seconds: float) -> None:
-        self.steps = self.steps / 2 + steps
-        self.seconds = self.seconds / 2 + seconds
+        """It forgets by time: of chunks that are read together, the first has all the seconds."""
+        kept = 0.5 ** (seconds / CHUNK_SECONDS)
+        self.steps = self.steps * kept + steps
+        self.seconds = self.seconds * kept + seconds
 
     def duration(self, steps: int) -> float:
         return steps * self.seconds / self.steps if self.steps else float("inf")
-
-    def lead(self) -> int:
-        """How many steps may stay unread, so that the device has work while the host is held up."""
-        return int(_LEAD_SECONDS / max(self.duration(1), 1e-9))
 
     def length(self) -> int:
         """One step at first, so that the first point shows at once. Then it grows by bounds."""

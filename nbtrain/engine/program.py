@@ -39,13 +39,15 @@ class Program:
     def stage_for(self, form: Form) -> Stage:
         return self.stages[self.forms.index(form)]
 
-    def lower(self) -> jax.stages.Lowered:
+    def lower(self, *, keep_unused: bool = False) -> jax.stages.Lowered:
         layout, structs = self._layout, self.graph.structs
         written, others = [structs[i] for i in self.written], [structs[i] for i in self.unwritten]
         stacks, pool = [form.stack(layout) for form in self.forms], self.forms[0].pool(layout)
         where = jax.ShapeDtypeStruct((len(stacks), 4), np.int32, sharding=layout.replicated)
         outputs = [s.sharding for s in written], layout.by_rows(1), layout.replicated
-        chunk = jax.jit(self._chunk, donate_argnums=0, out_shardings=outputs)
+        chunk = jax.jit(
+            self._chunk, donate_argnums=0, out_shardings=outputs, keep_unused=keep_unused
+        )
         with jax.set_mesh(layout.mesh):
             return chunk.lower(written, others, stacks, pool, self.carried, where)
 
@@ -69,7 +71,7 @@ def _stages(task: Task, graph: Graph, form: Form, layout: Layout) -> list[Stage]
             other = Stage(task, graph, form.of_partner(), layout)
             alike = (own.step.changes, own.carried) == (other.step.changes, other.carried)
             if alike and _is_light(other):
-                return sorted([own, other], key=lambda stage: -stage.form.rows)
+                return [own, other] if form.is_first else [other, own]
     return [own]
 
 

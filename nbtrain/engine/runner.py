@@ -68,6 +68,7 @@ class Runner:
         blocks = block.with_partner() if len(program.stages) > 1 else [block]
         where, done, wanted = [], 0, 0
         for stage, one in zip(program.stages, blocks, strict=True):
+            # A stage must not skip batches for which the one before it had no room.
             count = min(one.count, stage.capacity) if done == wanted else 0
             where.append((one.start, count, step + done * task.training, index + done))
             done, wanted = done + count, wanted + one.count

@@ -90,9 +90,9 @@ class State:
         self.push()
         graphdef, tree = nnx.split(self.root)
         leaves, treedef = jax.tree.flatten(tree)
-        self._holders = _holders(tree)
         same_shape = self._seen == (graphdef, treedef)
         if same_shape and all(new is old for new, old in zip(leaves, self.leaves, strict=True)):
+            self._holders = _holders(tree)  # a new variable may hold the same array
             return
         if not same_shape and _rewrap_hyperparams(self.root):
             return self.pull()
@@ -102,6 +102,7 @@ class State:
         self._ours.clear()  # what the user assigned may share a buffer with any other leaf
         self.version += any(new is not before.get(k) for k, new in zip(names, leaves, strict=True))
         self.leaves, self._seen, self._pushed = leaves, (graphdef, treedef), False
+        self._holders = _holders(tree)
         self._describe(graphdef, treedef, names)
         self.push()
 

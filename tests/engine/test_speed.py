@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import pytest
 from flax import nnx
 
 import nbtrain
-from nbtrain.engine import compiler, hosts, plan, program, stage
+from nbtrain.engine import backlog, compiler, hosts, plan, program, stage
 from tests import jobs
 from tests.engine.test_counting import chunk_programs
 
@@ -96,13 +97,50 @@ def test_expected_programs_compile_on_another_thread_and_no_others(monkeypatch):
 
 
 def test_a_divergence_is_placed_right_while_the_host_reads_far_behind(monkeypatch):
-    monkeypatch.setattr(plan, "_LEAD_SECONDS", 100)
+    monkeypatch.setattr(backlog, "_LAG_SECONDS", 100)
     trainer = jobs.counter_trainer(loss_fn=lambda m, x, step: jobs.echo(m, x) / (step != 19))
     data = nbtrain.Arrays(np.arange(1.0, 6), 2)
     with pytest.warns(UserWarning, match="diverged at step 20"):
         run = trainer.fit(data, epochs=40, eval_data=data, eval_every=300, steps_per_chunk=3)
     assert (run.status, trainer.step, trainer.epoch) == ("diverged", 20, 6)
     assert list(run.history().index) == [*range(1, 21)]
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_a_quick_fit_does_not_make_a_slow_one_read_late(resident):
+    def loss_fn(model, x):
+        slowly = jax.pure_callback(
+            lambda x: time.sleep(0.02) or x, jax.ShapeDtypeStruct(x.shape, x.dtype), x
+        )
+        return jobs.echo(model, slowly)
+
+    trainer = jobs.counter_trainer(loss_fn=loss_fn)
+    trainer._engine.pace.observe(10**9, 1)
+    values = np.where(np.arange(60) == 2, np.nan, 1).astype(np.float32)
+    data = nbtrain.Arrays(values, 1) if resident else list(values[:, None])
+    with pytest.warns(UserWarning, match="diverged at step 3"):
+        trainer.fit(data, epochs=1, steps_per_chunk=1)
+    assert jobs.updates(trainer) <= (16 if resident else 4)
+
+
+def test_the_pace_is_true_when_chunks_are_read_together():
+    pace = plan.Pace()
+    for seconds in [0.01, *[0.0] * 9] * 50:
+        pace.observe(10, seconds)
+    assert pace.duration(10_000) == pytest.approx(1, rel=0.05)
+
+
+def test_predict_tells_functions_apart_that_read_weights_of_one_shape():
+    model = jobs.Counter()
+    model.a, model.b = nnx.Param(jnp.float32(1)), nnx.Param(jnp.float32(2))
+    trainer = nbtrain.Trainer(model, optax.sgd(1.0), jobs.echo, mesh=jobs.mesh(1))
+    data = nbtrain.Arrays({"x": np.ones(2), "y": np.full(2, 10.0)}, 2)
+    found = [
+        trainer.predict(data, lambda m, batch, w=w, k=k: getattr(m, w)[...] * batch[k])[0]
+        for w in "ab"
+        for k in "xy"
+    ]
+    assert found == [1, 10, 2, 20]
 
 
 def test_predict_compiles_again_only_for_a_function_that_differs(compilations):

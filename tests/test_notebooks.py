@@ -71,3 +71,10 @@ def test_papermill_gets_one_stable_summary(tmp_path):
             "metric  last step\n",
             "loss            2\n",
         ]
+
+
+def test_nbvals_markers_stand_alone_on_their_lines():
+    """With anything after it, nbval does not see a marker."""
+    cells = [c for p in NOTEBOOKS.glob("*.ipynb") for c in json.loads(p.read_text())["cells"]]
+    marked = {line.strip() for cell in cells for line in cell["source"] if "NBVAL" in line}
+    assert marked == {"# NBVAL_IGNORE_OUTPUT"}

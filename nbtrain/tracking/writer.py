@@ -31,6 +31,7 @@ _MAX_BYTES = 256 * 2**20
 _DISK_FORECAST_AFTER = 10.0
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+_exiting = threading.Event()
 
 
 class Writer:
@@ -218,7 +219,7 @@ class Writer:
 
     def _wake(self) -> None:
         with self._starting:
-            if self._thread is None and self._has_work():
+            if self._thread is None and self._has_work() and not _exiting.is_set():
                 self._thread = threading.Thread(target=self._work, name="nbtrain", daemon=True)
                 self._thread.start()
 
@@ -231,8 +232,9 @@ class Writer:
         flushed = 0.0
         while True:
             time.sleep(_TICK)
-            if (stop := self.on_stop) is not None and os.path.exists(self.folder.local / STOP_FILE):
-                stop()
+            if _exiting.is_set():
+                return
+            self._look_for_stop()
             if (now := time.monotonic()) - flushed < _FLUSH_PERIOD:
                 continue
             flushed = now
@@ -252,6 +254,11 @@ class Writer:
                 if not self._has_work():
                     return
                 self._thread = threading.current_thread()
+
+    def _look_for_stop(self) -> None:
+        """A function of its own, so that the thread does not keep a fit, and its arrays, alive."""
+        if (stop := self.on_stop) is not None and os.path.exists(self.folder.local / STOP_FILE):
+            stop()
 
     def _forecast(self, bytes_per_second: float) -> None:
         warning = disk_warning(self.manifest, self.folder.local, bytes_per_second)
@@ -277,6 +284,10 @@ def writers_of(location: str) -> list[Writer]:
 
 @atexit.register
 def _flush_all() -> None:
-    for writer in list(_writers):
-        if writer._pid == os.getpid() and writer._has_work():
+    """The threads end first: one that is inside JAX when Python shuts down aborts the process."""
+    _exiting.set()
+    for writer in [one for one in list(_writers) if one._pid == os.getpid()]:
+        if (thread := writer._thread) is not None:
+            thread.join()
+        if writer._has_work():
             writer.settle()

@@ -296,3 +296,14 @@ def test_waiting_for_an_upload_ends_although_the_run_goes_on(monkeypatch, tmp_pa
         writers[0].settle()
         assert nbtrain.Run(run.path).summary == {"loss": 1}
         monkeypatch.setattr(folder.RemoteFolder, "publish", real)
+
+
+def test_no_writer_is_at_work_when_python_shuts_down():
+    code = """
+    import atexit, threading
+    atexit.register(lambda: print([thread.name for thread in threading.enumerate()]))
+    import nbtrain
+    nbtrain.track("left open", display="none").log({"x": 1})
+    """
+    assert output_of(script(code)).strip() == "['MainThread']"
+    assert nbtrain.runs()["left open"].summary == {"x": 1}

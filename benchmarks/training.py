@@ -18,6 +18,8 @@ ROWS: dict[str, tuple[str, int, float, float | None, float | None]] = {
     "digits": ("Digits, 200 epochs, each with an evaluation", 1, 0.8, 3.5, None),
     "generator": ("The first row's model, from a generator", 1, 1.0, None, None),
 }
+# Fewer let the noise pick a peer's second-best setting, which flatters nbtrain.
+_TRIALS = 11
 
 
 def measure(name: str, rounds: int, peers: list[str]) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def measure(name: str, rounds: int, peers: list[str]) -> dict[str, Any]:
         pilot = max(1, work.epochs // 10)
         trials = interleave(
             {k: functools.partial(speed, v, pilot) for k, v in options.items()},
-            3 if len(options) > 1 else 1,
+            _TRIALS if len(options) > 1 else 1,
         )
         best = settings[peer] = max(trials, key=lambda setting: statistics.median(trials[setting]))
         compiling[peer] = first[best] - steps / statistics.median(trials[best])

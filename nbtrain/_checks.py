@@ -19,6 +19,21 @@ MAX_CONFIG_VALUES = 100_000
 _OWN_FILES = os.path.dirname(__file__) + os.sep, contextlib.__file__
 
 
+class Default:
+    """Stands in a signature for an argument that was left out, and shows as its `value`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def default(value: Any) -> Any:
+    """A `Default` that passes for the parameter's own type."""
+    return Default(value)
+
+
 def check_int(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, or an error that names the argument. Takes `1e4`, as people type it."""
     try:
@@ -41,7 +56,10 @@ def step_number(step: Any) -> int:
         except (TypeError, ValueError, ArithmeticError, RuntimeError):
             number = -1
     if not 0 <= number < 2**62:
-        raise ValueError(f"step must be a whole number from 0 to 2**62, not {step!r:.80}.")
+        raise ValueError(
+            f"step must be a whole number from 0 to 2**62, not {step!r:.80}. To log several "
+            "times in an epoch, count batches."
+        )
     return number
 
 

@@ -1,6 +1,7 @@
 """Writing a file so that nobody ever sees half of it, and telling whether it is still the same."""
 
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -32,6 +33,19 @@ def rename(source: Path, target: Path) -> None:
             return os.replace(source, target)
         time.sleep(0.002 * 2**attempt)
     os.replace(source, target)
+
+
+def sync(path: Path) -> None:
+    """Write a file, or a folder's entries, through to the disk. Some systems cannot do so."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def checksum(file: BinaryIO) -> str:

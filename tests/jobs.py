@@ -148,3 +148,21 @@ def as_first_release(run):
         for name in ("loader_epoch", "loader_random"):
             (fields["position"] or {}).pop(name, None)
         path.write_text(json.dumps({k: v for k, v in fields.items() if k not in later}))
+
+
+X = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
+
+
+def line_data(x=X, **more):
+    """Eight batches for `line_trainer`, in order."""
+    return nbtrain.Arrays({"x": x, "y": X.sum(1), **more}, 8)
+
+
+def squared_error(params, batch):
+    return (batch["x"] @ params["w"] - batch["y"]) ** 2
+
+
+def line_trainer(optimizer=None, loss_fn=squared_error, model=None, **options):
+    """A linear model as a pytree, on one device: the quickest job that learns."""
+    model = {"w": jnp.zeros(4)} if model is None else model
+    return nbtrain.Trainer(model, optimizer or optax.sgd(0.01), loss_fn, mesh=mesh(1), **options)

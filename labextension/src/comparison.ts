@@ -53,7 +53,8 @@ export class Comparison {
     this.snapshot = snapshot;
     const { runs, sweep } = snapshot;
     const groups = groupsOf(runs, this.keys);
-    const diverged = runs.filter((run) => run.diverged).length;
+    const abandoned = this.keys ? runs.filter((run) => run.abandoned).length : 0;
+    const diverged = runs.filter((run) => run.diverged && !(abandoned && run.abandoned)).length;
     const grouped = this.keys ? ` in ${plural(groups.length, "group")}` : "";
     write(this.count, plural(runs.length, "run") + grouped);
     const notes = [
@@ -62,6 +63,7 @@ export class Comparison {
         (this.source.steering === "blocked" ? "Interrupt (■) stops the sweep." : this.stopping),
       this.keys && "Means ± one standard deviation.",
       diverged > 0 && `${whole(diverged)} diverged${this.keys ? ", and not averaged in" : ""}.`,
+      abandoned > 0 && `${whole(abandoned)} abandoned, and in no group.`,
     ];
     write(this.note, notes.filter(Boolean).join(" "));
     this.stop.hidden = !sweep || this.source.steering !== "sure";

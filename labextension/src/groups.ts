@@ -20,6 +20,7 @@ export interface Moments {
 export function groupsOf(runs: RunView[], keys: string[] | null): Group[] {
   const groups = new Map<string, Group>();
   runs.forEach((run, index) => {
+    if (keys && run.abandoned) return;
     const values = keys?.map((key) => run.config.get(key));
     const id = values ? JSON.stringify(values) : idOf(run);
     const name = keys?.map((key, i) => `${key}=${values![i] ?? "–"}`).join(", ") ?? run.name;

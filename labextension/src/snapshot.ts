@@ -158,6 +158,8 @@ export interface RunView {
   explanations: Summary[];
   more_explanations: number;
   diverged: boolean;
+  /** It was set aside, and belongs to no group. */
+  abandoned: boolean;
   tags: string[];
   notes: string;
   /** By a metric's title. */

@@ -108,5 +108,7 @@ def _from_checkpoint(
         return {name: found[f"model.{name}"] for name in wanted}
 
     entries = stored.metadata.arrays | (stored.metadata.evaluated if best else {})
-    shapes = {k.partition(".")[2]: tuple(v["shape"]) for k, v in entries.items() if v["weight"]}
-    return weights.Source(f"The checkpoint {path}", shapes, read, keep_alive=folder)
+    own = {k.removeprefix("model."): v for k, v in entries.items() if k.startswith("model.")}
+    shapes = {name: tuple(entry["shape"]) for name, entry in own.items()}
+    chosen = {name: shape for name, shape in shapes.items() if own[name]["weight"]}
+    return weights.Source(f"The checkpoint {path}", chosen, read, folder, shapes)

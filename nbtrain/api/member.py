@@ -17,10 +17,11 @@ from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.fit.commands import Stop
 from nbtrain.fit.driver import trained
+from nbtrain.fit.last_fit import LastFit
 from nbtrain.fit.resume import RunSpec, resumable_in
 from nbtrain.fit.schedule import ChunkSizer, Sizers
 from nbtrain.tracking import ownership, records
-from nbtrain.tracking.config import flatten, merged, plain_config, with_names
+from nbtrain.tracking.config import flatten, merged, plain_config
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.folder_writer import FolderWriter
 from nbtrain.tracking.manifest import Manifest
@@ -45,7 +46,7 @@ class Plan:
 class Member:
     def __init__(self, plan: Plan, name: str, config: dict[str, Any]) -> None:
         self.name, self.config, self._plan = name, config, plan
-        self.settings = plain_config(with_names(config))
+        self.settings = plain_config(config)
         self.source: RunSource | None = None  # for reading, once the run exists
         self.trainer: Trainer | None = None
         self.error: BaseException | None = None
@@ -89,7 +90,7 @@ class Member:
             common = {key: value for key, value in common.items() if key not in _BUDGETS}
         bound = inspect.signature(Trainer.fit).bind(trainer, **(common | dict(own)))
         bound.apply_defaults()
-        self.trainer, self._arguments = trainer, bound.arguments
+        self.trainer, self._arguments = trainer, LastFit().completed(bound.arguments, trainer._live)
         if self._arguments["max_steps"] is None:  # so that a resume ends at the same step
             self._arguments |= {"max_steps": self._arguments["steps"], "steps": None}
 
@@ -103,7 +104,9 @@ class Member:
         )
         if isinstance(data, Arrays):  # a feed deals small ones, and one of its own is not shared
             is_own = data is not self._plan.options["data"]
-            size += data._whole.batch_bytes * is_own + min(data._whole.batch_bytes * 16, 2**26)
+            size += data._contents.whole.batch_bytes * is_own + min(
+                data._contents.whole.batch_bytes * 16, 2**26
+            )
         return float(size / live.mesh.room_for_data())
 
     def begin(self, folder: Folder, halt: float | None) -> None:

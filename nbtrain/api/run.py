@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from nbtrain._checks import notice, suggest
+from nbtrain._checks import notice, step_number, suggest
 from nbtrain.tracking import locations, tags
 from nbtrain.tracking.source import RunSource
 from nbtrain.tracking.values import flat
@@ -72,7 +72,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The last value of each metric."""
+        """The last value of each metric. A fork that has moved on has only its own."""
         return dict(self._source.manifest().summary)
 
     @property
@@ -150,9 +150,9 @@ class Run:
 
     def plot(self, key: str) -> Axes:
         """Every step of a metric, as a matplotlib figure. It needs the `plot` extra."""
-        from nbtrain.tracking import grouped, queries
+        from nbtrain.tracking import grouped, queries, records
 
-        if key not in (known := self.summary):
+        if key not in (known := self._reader().keys(records.SCALAR)):
             raise KeyError(f"No metric is named {key!r}. {suggest(key, known)}")
         curve = queries.curve(self._reader(), key)
         return grouped.plot(key, [self._source.manifest()], [curve], None)  # type: ignore[no-any-return]
@@ -182,13 +182,19 @@ class Run:
             )
         (self._author or self._amendment()).log(flat(values), step)
 
+    def rewind(self, step: int) -> None:
+        """Under `track`, drop the steps after this one, for a loop that goes back to a checkpoint.
+
+        The next `log` without a step is at `step + 1`.
+        """
+        (self._author or self._amendment()).rewind(step_number(step))
+
     def summary_writer(self) -> SummaryWriter:
         """A `tensorboardX.SummaryWriter` that writes into this run. Outside of the run's own
         `with`, closing it ends a run that `track` began."""
         from nbtrain.api.summary_writer import SummaryWriter
 
         author = self._author or self._amendment()
-        author.may_go_back = False  # its tags may count epochs as well as steps
         return SummaryWriter(
             author, self._source.folder, lambda x: None if self._is_entered else author.rest(x)
         )

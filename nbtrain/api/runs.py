@@ -68,15 +68,18 @@ class Runs(Sequence[Run]):
 
         With `group_by`, a config key or a list of them, there is one row per group: `runs`, how
         many have `diverged`, and of the others each metric's mean and its `<key> std`.
+        Both pass over the attempts that were set aside as `abandoned`.
         """
         from nbtrain.tracking import grouped, queries
 
-        manifests = [run._source.manifest() for run in self._runs]
+        counted = self._runs if best is None and group_by is None else self._not_abandoned()
+        manifests = [run._source.manifest() for run in counted]
         results = [(manifest.step, manifest.summary) for manifest in manifests]
         if best is not None:
             key, mode = goal("best", best)
-            self._require([key], [manifest.summary for manifest in manifests])
-            results = [queries.best(run._reader(), key, mode) for run in self._runs]
+            self._require([key])
+            pairs = zip(counted, manifests, strict=True)
+            results = [queries.best(run._reader(), manifest, key, mode) for run, manifest in pairs]
         if (keys := groups.keys_of(group_by, manifests)) is not None:
             return grouped.table(manifests, results, keys)
         rows = [(m.name, m.status, flatten(m.config)) for m in manifests]
@@ -89,17 +92,18 @@ class Runs(Sequence[Run]):
         wanted = key_list(keys)
         frames = [queries.history(run._reader(), wanted, strict=False) for run in self._runs]
         if missing := [key for key in wanted or () if not any(key in frame for frame in frames)]:
-            self._require(missing, [run.summary for run in self._runs])
+            self._require(missing)
         return queries.long_form([run.name for run in self._runs], frames)
 
     def plot(self, key: str, group_by: GroupBy = None) -> Axes:
         """A metric of each run, or each group's mean and standard deviation, as a figure."""
         from nbtrain.tracking import grouped, queries
 
-        manifests = [run._source.manifest() for run in self._runs]
-        self._require([key], [manifest.summary for manifest in manifests])
+        self._require([key])
+        counted = self._runs if group_by is None else self._not_abandoned()
+        manifests = [run._source.manifest() for run in counted]
         keys = groups.keys_of(group_by, manifests)
-        curves = [queries.curve(run._reader(), key) for run in self._runs]
+        curves = [queries.curve(run._reader(), key) for run in counted]
         return grouped.plot(key, manifests, curves, keys)  # type: ignore[no-any-return]
 
     def report(self, path: str | os.PathLike[str], group_by: GroupBy = "auto") -> Path | str:
@@ -133,8 +137,13 @@ class Runs(Sequence[Run]):
         keys = groups.keys_of(group_by, [source.known for source in self._sources()])
         return groups.AUTO if isinstance(group_by, str) and group_by == groups.AUTO else keys
 
-    def _require(self, keys: list[str], summaries: list[dict[str, Any]]) -> None:
-        known = dict.fromkeys(name for summary in summaries for name in summary)
+    def _not_abandoned(self) -> list[Run]:
+        return [run for run in self._runs if not run._source.is_abandoned()]
+
+    def _require(self, keys: list[str]) -> None:
+        from nbtrain.tracking import records
+
+        known = dict.fromkeys(k for run in self._runs for k in run._reader().keys(records.SCALAR))
         for key in keys:
             if self._runs and key not in known:
                 raise KeyError(f"No run has a metric named {key!r}. {suggest(key, known)}")

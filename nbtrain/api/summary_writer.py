@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorboardX
 
-from nbtrain._checks import warn
 from nbtrain.tracking import foreign, records
 from nbtrain.tracking.config import plain_config
 from nbtrain.tracking.folder import Folder
@@ -31,9 +30,7 @@ class _Sink(tensorboardX.FileWriter):  # type: ignore[misc]
 
     def log(self, values: Mapping[str, Any], step: Any) -> None:
         step = self._default_metadata.get("global_step") if step is None else step
-        if step is not None and step < 0:
-            warn("A run has no negative steps, so such values are stored at step 0.")
-        self._author.log(values, None if step is None else max(0, int(step)))
+        self._author.log(values, step)
 
     def add_event(self, event: Any, step: Any = None, walltime: Any = None) -> None:
         values = list(event.summary.value)

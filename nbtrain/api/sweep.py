@@ -25,7 +25,7 @@ from nbtrain.engine import hosts
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.fit.callbacks import check_callbacks
 from nbtrain.tracking import catalog, groups, locations
-from nbtrain.tracking.config import flatten, plain_config, with_names
+from nbtrain.tracking.config import flatten, plain_config
 from nbtrain.views import environment
 
 MAX_MEMBERS = 10_000
@@ -145,7 +145,7 @@ def _check_shared(options: dict[str, Any]) -> None:
 
 def _names(sweep: str, configs: list[dict[str, Any]]) -> list[str]:
     """By the settings, so that a resume finds a member also when the lists have grown."""
-    flat = [flatten(plain_config(with_names(config))) for config in configs]
+    flat = [flatten(plain_config(config)) for config in configs]
     for spell in str, repr:  # the second tells None from "None"
         labels = [",".join(f"{k}={spell(x)}" for k, x in config.items()) for config in flat]
         if len(set(labels)) == len(labels):

@@ -34,7 +34,8 @@ class SweepDriver:
         plan = self._plan
         earlier = SweepFolder.newest(self._root, plan.name) if resume else None
         found = catalog.Search(1).runs(earlier.folder) if earlier else ()
-        runs = {run.base_name: RunSource(place, run) for place, run in found}
+        sources = (RunSource(*pair) for pair in found)
+        runs = {one.known.base_name: one for one in sources if not one.is_abandoned()}
         for member in self._members:
             member.source = runs.pop(member.name, None)
         for member in (one for one in self._members if one.source is None):

@@ -8,19 +8,19 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from nbtrain._checks import notice, one_of, step_number
+from nbtrain._checks import one_of, step_number
 from nbtrain.api.run import Run
 from nbtrain.tracking import catalog, folder_writer, locations, ownership, records, shutdown
 from nbtrain.tracking.amending import Amendment
 from nbtrain.tracking.config import plain_config
 from nbtrain.tracking.folder_writer import FolderWriter
+from nbtrain.tracking.record_reader import warn_of_lost_records
 from nbtrain.tracking.source import RunSource
 from nbtrain.tracking.writer import status_after
 from nbtrain.views import display as displays
 from nbtrain.views import environment
 
 _TICK = 0.05
-_OTHER_AXIS = 4
 _CELL_END = "post_run_cell"
 _unfinished: set[_Tracker] = set()
 
@@ -36,8 +36,8 @@ def track(
     """Start a run for your own loop, in any framework. End it with `finish()`, or use `with`.
 
     `name`, `config` and `dir` are as for `Trainer`, and `display` is as for its `fit`.
-    With `resume=True` it goes on with the newest run of this name. If you then log a key before
-    that key's last step, the run goes back: that step and all later ones are dropped.
+    With `resume=True` it goes on with the newest run of this name, and drops nothing. A loop that
+    goes back to its checkpoint calls `run.rewind(step)`.
 
     >>> with track("sketch", config={"lr": 0.1}, display="none") as run:
     ...     for loss in (0.9, 0.5):
@@ -59,7 +59,10 @@ def track(
             ownership.check_config(catalog.read(folder), settings)
         for tracker in own:  # the cell was run again
             tracker.finish("stopped" if tracker.held else tracker.writer.status)
-        writer = folder_writer.resume(folder, "track", None if config is None else settings)
+        writer = folder_writer.resume(folder, "track")
+        warn_of_lost_records(folder, manifest := writer.manifest())
+        if config is not None and not ownership.is_known(manifest, settings):
+            writer.set_fields(config=settings, first_config=None)
     source = RunSource(writer.folder, writer.manifest(), writer)
     return Run._of(source, _Tracker(source, writer, mode, resumed=folder is not None))
 
@@ -70,8 +73,9 @@ class _Tracker:
         self._pid = os.getpid()
         self._step = writer.last_step() + 1
         self._keys_at_step: set[str] = set()
-        self.may_go_back = resumed
+        self._is_blank = not resumed  # so its first step may be 0
         self._next_tick = 0.0
+        self._rate_from: tuple[float, int] | None = None
         self._source, self._mode = source, mode
         self._display = displays.Display()
         self.held = self._went_on = self.used_in_cell = False
@@ -82,29 +86,32 @@ class _Tracker:
             shell.events.register(_CELL_END, _after_cell)
 
     def log(self, values: Mapping[str, Any], step: int | None) -> None:
-        if not self.held:
-            if self not in _unfinished:
-                return Amendment(self._source).log(values, step)
-            self._hold()
-        if not self._went_on:
-            self._went_on = True
-            self.writer.go_on()
+        if not (self.held and self._went_on) and not self._take_up():
+            return Amendment(self._source).log(values, step)
         self.used_in_cell = True
         if step is None:
             step = self._step if self._keys_at_step.isdisjoint(values) else self._step + 1
         else:
             step = step_number(step)
-        if self.may_go_back:
-            self._go_back(values, step)
         if step == self._step:
             self._keys_at_step.update(values)
-        elif step > self._step or not (self._keys_at_step or self.may_go_back):
+        elif step > self._step or (self._is_blank and not self._keys_at_step):
             self._step, self._keys_at_step = step, set(values)
         self.writer.log(values, step)
         if (now := time.monotonic()) > self._next_tick:
             self._next_tick = now + _TICK
             self._note_time(now)
             self._display.tick()
+
+    def rewind(self, step: int) -> None:
+        if not self._take_up():
+            return Amendment(self._source).rewind(step)
+        self.writer.flush()
+        if step < self.writer.last_step():
+            self.writer.rewind(step)
+            self.writer.go_on()
+        self._step, self._keys_at_step, self._is_blank = step + 1, set(), False
+        self._rate_from, self.used_in_cell = None, True
 
     def merge_config(self, config: dict[str, Any]) -> None:
         (self.writer if self.held else Amendment(self._source)).merge_config(config)
@@ -131,24 +138,21 @@ class _Tracker:
 
     def _hold(self) -> None:
         self._began = time.monotonic() - self.writer.progress().seconds
-        self._rate_from: tuple[float, int] | None = None
+        self._rate_from = None
         self._went_on, self.used_in_cell = False, True
         self.writer.hold()
         self.held = True
         self._display = displays.open_display(self._mode, self._source)
 
-    def _go_back(self, values: Mapping[str, Any], step: int) -> None:
-        """A resumed loop that logs a key before that key's last step has gone back. A key
-        that ends far before the run does may count epochs, and tells nothing."""
-        last = self.writer.last_step()
-        ends = map(self.writer.last_step, values)
-        if any(end > step and end >= last // _OTHER_AXIS for end in ends):
-            notice(f"going back to step {step:,}, and dropping the run's steps up to {last:,}.")
-            self.writer.rewind(step - 1)
-            self.writer.go_on()
-            self._step, self._keys_at_step, self.may_go_back = step, set(), False
-        elif step > last:
-            self.may_go_back = False
+    def _take_up(self) -> bool:
+        """Hold the run for new values. False if it was finished."""
+        if not self.held:
+            if self not in _unfinished:
+                return False
+            self._hold()
+        self._went_on = True
+        self.writer.go_on()
+        return True
 
     def _note_time(self, now: float) -> None:
         self.writer.report(seconds=now - self._began)
@@ -175,6 +179,9 @@ def _after_cell(result: Any) -> None:
 def _finish_all() -> None:
     # A script's last exception is kept in `sys`, and a worker process is still handling its own.
     error = None if environment.shell() else sys.exception() or getattr(sys, "last_value", None)
+    status = _status(error)
+    if isinstance(error, SystemExit):
+        status = "failed" if error.code else "finished"
     for tracker in list(_unfinished):
         if tracker.held:
-            tracker.finish(_status(None if isinstance(error, SystemExit) else error))
+            tracker.finish(status)

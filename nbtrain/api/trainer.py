@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import jax
 from flax import nnx
 
-from nbtrain._checks import check_int, notice, one_of, suggest, warn
+from nbtrain._checks import check_int, default, notice, one_of, suggest, warn
 from nbtrain.api import load
 from nbtrain.api.event_stream import Events
 from nbtrain.api.run import Run
@@ -46,15 +46,16 @@ from nbtrain.fit.driver import FitDriver, trained
 from nbtrain.fit.journal import Journal
 from nbtrain.fit.last_fit import LastFit
 from nbtrain.fit.options import TrainerOptions, fit_options
+from nbtrain.fit.pending import SKIP_WINDOW
 from nbtrain.fit.resume import Resumable, RunSpec, find_resumable
 from nbtrain.fit.run_handle import RunHandle
 from nbtrain.fit.schedule import ChunkSizer, Sizers
 from nbtrain.fit.turns import Turns
 from nbtrain.fit.updates import Update, Updater
-from nbtrain.replay import forking
+from nbtrain.replay import forking, inheriting, recovery
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import rereading
-from nbtrain.tracking import catalog, changes, locations, orders
+from nbtrain.tracking import catalog, changes, locations, orders, records
 from nbtrain.tracking.config import plain_config
 from nbtrain.views import explainers, notebook
 
@@ -86,7 +87,8 @@ class Trainer:
         summarize: `{name: reduced value} -> more metrics`, on the host, after each evaluation.
         trainable: An NNX filter; for a pytree, a pytree of bools or a function of a name such as
             `"Dense_0.kernel"`. The rest gets no gradient and no optimizer state.
-        mesh: By default all devices, on one `"data"` axis.
+        mesh: By default the one that is set or that splits the weights, and else all devices, on
+            one `"data"` axis.
         fsdp: Shard the weights and the optimizer's state over the replicas.
         accumulate: Split each replica's rows into at most this many parts, for one update.
         watch: `"grad_norm"` at each step; `"layers"`, each parameter's gradient, update and weight
@@ -142,9 +144,11 @@ class Trainer:
         spec = RunSpec(locations.root(dir), catalog.check_name(name), plain_config(config))
         spec.root.check_reachable()
         check_beside(None if adapter.is_immutable else model, spec, resumes=bool(resume))
-        devices = MeshConfig(mesh, bool(fsdp))
         if mesh is None:
-            _tell_of_another_mesh(adapter, devices)
+            annotated = [(leaf.value, leaf.annotation) for leaf in adapter.read(()) or ()]
+            devices = MeshConfig.implied_by(annotated, bool(fsdp))
+        else:
+            devices = MeshConfig(mesh, bool(fsdp))
         resumable = find_resumable(spec, chosen, check_config=resume != "force") if resume else None
         fresh = resumable is None or resumable.checkpoint is None
 
@@ -193,7 +197,7 @@ class Trainer:
     def state(self) -> Any:
         """What was given as `state=`, as it is now. It lasts, and you may assign to it."""
         if not self._live.adapter.is_immutable:
-            return vars(self).get("_own_state")
+            return None
         state = self._lasting().state
         # Equinox's own is used up by a call, so each reader gets another.
         return state if isinstance(state, dict) else jax.tree.map(lambda x: x, state)
@@ -242,20 +246,20 @@ class Trainer:
         epochs: int | None = None,
         max_steps: int | None = None,
         steps: int | None = None,
-        steps_per_epoch: int | None = None,
-        steps_per_chunk: int | Literal["auto"] = "auto",
-        eval_data: Any = None,
-        eval_every: int | None = None,
-        eval_batches: int | None = None,
-        save_every: int | Literal[False] | None = None,
-        keep: int | None = 3,
-        keep_best: tuple[str, str] | None = None,
-        callbacks: Iterable[Callback] = (),
-        stop_on_nan: bool = True,
-        display: str = "auto",
-        skip: Iterable[int] | Literal["non-finite"] = (),
+        steps_per_epoch: int | None = default(None),
+        steps_per_chunk: int | Literal["auto"] = default("auto"),
+        eval_data: Any = default(None),
+        eval_every: int | None = default(None),
+        eval_batches: int | None = default(None),
+        save_every: int | Literal[False] | None = default(None),
+        keep: int | None = default(3),
+        keep_best: tuple[str, str] | None = default(None),
+        callbacks: Iterable[Callback] = default(()),
+        stop_on_nan: bool = default(True),
+        display: str = default("auto"),
+        skip: Iterable[int] | Literal["non-finite"] = default(()),
         background: bool = False,
-        profile: tuple[int, int] | None = None,
+        profile: tuple[int, int] | None = default(None),
     ) -> Run:
         """Train until the budget is met, and return the run.
 
@@ -275,7 +279,8 @@ class Trainer:
             eval_batches: Read only this many batches of each set.
             save_every: Save at multiples of this step, and not every ten minutes. A fit also saves
                 at its end, unless this is False.
-            keep: How many of the newest checkpoints stay. None keeps all.
+            keep: How many of the newest checkpoints stay. None keeps all. It holds for the run's
+                later fits too, until one names another.
             keep_best: Such as `("eval/loss", "min")`: also keep the best evaluation's checkpoint.
             callbacks: Functions of `(trainer, event)`.
             stop_on_nan: End as `diverged` at a non-finite loss, or non-finite weights at a save.
@@ -343,10 +348,8 @@ class Trainer:
 
         It changes nothing, and uses up no batch.
         """
-        train, deep = self._options.steps.train, self._earlier.deep
-        return self._at_a_batch(
-            "debug", data, lambda x: inspection.debug(self._live, train, x, deep=deep)
-        )
+        train = self._options.steps.train
+        return self._at_a_batch("debug", data, lambda x: inspection.debug(self._live, train, x))
 
     @public
     def dry_run(self, data: Any) -> DryRun:
@@ -359,7 +362,8 @@ class Trainer:
         """Go back to a checkpoint: the weights, the optimizer, the step and the data's position.
 
         The run's history goes back too. Until you train again, restoring a later checkpoint
-        undoes that; then the later steps and checkpoints are abandoned.
+        undoes that. Then the later steps and checkpoints become a run of their own, tagged
+        `abandoned`.
         """
         self._end_previous_fit("restore")
         self._updater.restore(which)
@@ -401,7 +405,8 @@ class Trainer:
         Args:
             step: By default the first whose loss, gradient or update was not finite, or else the
                 largest spike.
-            data: The training data, by default the last fit's. An iterator must be a fresh one.
+            data: The training data, from its beginning. By default the last fit's, if that is an
+                `Arrays`, a list, Grain's or PyTorch's, and else the batches that are still held.
         """
         from nbtrain.replay import explanation  # it brings pandas
 
@@ -445,7 +450,7 @@ class Trainer:
         """
 
         def read(executor: Executor) -> tuple[dict[str, Any], int]:
-            return weights.on_the_host(executor.live.adapter, only), executor.live.value.counts.step
+            return weights.on_the_host(executor.live, only), executor.live.value.counts.step
 
         arrays, step = self._reading("export", read)
 
@@ -494,11 +499,10 @@ class Trainer:
             way = f"Call trainer.update({argument}=...)."
             if argument not in inspect.signature(Trainer.update).parameters:
                 way = "trainer.update cannot change it either: make a new Trainer."
-            warn(f"Assigning to trainer.{name} does not change the training. {way}")
-            if name != "state" and isinstance(getattr(type(self), name, None), property):
-                return
-        # Beside an NNX model, `state` is a name that the user is free to use.
-        super().__setattr__("_own_state" if name == "state" else name, value)
+            raise AttributeError(
+                f"Assigning to trainer.{name} would not change the training. {way}"
+            )
+        super().__setattr__(name, value)
 
     def _assemble(self, live: LiveState, options: TrainerOptions, handle: RunHandle) -> None:
         self._live, self._options, self._handle = live, options, handle
@@ -506,7 +510,7 @@ class Trainer:
         self._updater = Updater(live, handle, options.steps, self._earlier)
         self._journal = Journal(live, handle, options.steps)
         self._driver = self._events = self._background = None
-        self._last_fit = LastFit(_FIT_DEFAULTS)
+        self._last_fit = LastFit()
 
     def _join(self, spec: RunSpec, resumable: Resumable | None) -> None:
         """Take the run that a sweep gives, in place of one that was never made."""
@@ -523,7 +527,7 @@ class Trainer:
             return read(self._executor())
         if self._driver is not None and self._driver.status.paused:  # the model may be edited
             return self._turns.call(action, lambda: read(self._executor()))
-        return read(Executor(self._live.snapshot(), EarlierCalls(deep=self._earlier.deep)))
+        return read(Executor(self._live.snapshot(), EarlierCalls()))
 
     def _lasting(self) -> ModelAdapter:
         """Of a pytree, with arrays that no later step donates."""
@@ -541,10 +545,13 @@ class Trainer:
 
     def _past(self) -> Past:
         self._live.mesh.check_runnable()
+        self._handle.check()
         self._live.pull()
-        return Past(
-            self._live, self._handle, self._journal, self._earlier, self._last_fit.arguments
-        )
+        return Past(self._live, self._handle, self._journal, self._last_fit.arguments)
+
+    def _recover(self, step: int, is_urgent: bool) -> bool:
+        past = Past(self._live, self._handle, self._journal, self._last_fit.arguments)
+        return recovery.bring_back(past, step, is_urgent=is_urgent)
 
     def _fork(self, step: Any, name: str | None, data: Any, update: Update) -> Self:
         past = self._past()
@@ -559,7 +566,8 @@ class Trainer:
         fork._assemble(live, options, RunHandle(live, spec, copy.copy(settings), None))
         fork._updater.check(update)
         forking.inherit(past, branch, live, fork._handle, fork._journal)
-        fork._last_fit.inherit(self._last_fit, data, forking.callbacks_for(past, self))
+        if past.last_fit is not None:
+            fork._last_fit.inherit(*inheriting.arguments(past.last_fit, data, self, self._live))
         if data is not None:
             fork._journal.data = data
         fork._updater.apply(update, in_a_fit=False)
@@ -569,16 +577,16 @@ class Trainer:
 
     def _save(self) -> Path | str:
         self._live.mesh.check_runnable()
-        hosts.from_first(self._handle.writer.check_owner)
+        self._handle.check()
         self._check_finite("they are not saved")
-        self._handle.open()
+        self._handle.take_up()
         return self._handle.checkpoints.save_now(self._live.value, in_a_fit=self._turns.in_a_fit)
 
     def _start(self, arguments: dict[str, Any]) -> Events:
         live, handle = self._live, self._handle
         self._end_previous_fit("fit")
         live.mesh.check_runnable()
-        handle.writer.check_owner()
+        handle.check()
         if self._driver and self._driver.outcome == "finished":
             self._last_fit.finish()
         del arguments["self"]
@@ -588,6 +596,7 @@ class Trainer:
         if handle.save_is_overdue():
             live.pull()
             if not non_finite_weights(live.value):
+                handle.take_up()
                 handle.checkpoints.retry(live.value)
         if options.schedule.is_met(live.value.counts):
             notice(
@@ -604,13 +613,16 @@ class Trainer:
         if self._driver and self._driver.status.divergence and options.stop_on_nan:
             self._check_finite("training cannot go on from them")
         _warn_of_past_skips(options.schedule.skipped, self.step, handle)
+        if options.guard and handle.is_open:
+            before = hosts.from_first(lambda: _skipped_lately(handle, self.step))
+            options = dataclasses.replace(options, skipped_before=tuple(before))
         skip = (*options.schedule.skipped, *[changes.NON_FINITE] * options.guard)
         arguments |= {"callbacks": callbacks, "skip": skip}
         self._last_fit.begin(arguments, options.schedule.last_step)
         executor, journal = self._executor(guard=options.guard), self._journal
         self._background = None
         self._driver = FitDriver(executor, self._sizers, journal, options, callbacks, self._turns)
-        return Events(self._driver.run(self, self._diagnose))
+        return Events(self._driver.run(self, self._diagnose, self._recover))
 
     def _diagnose(self) -> str:
         from nbtrain.replay import divergence
@@ -657,13 +669,17 @@ class Trainer:
 
 
 _ARGUMENTS = {*inspect.signature(Trainer).parameters, "step_fn", "lr_scale"}
-_FIT_DEFAULTS = {k: x.default for k, x in inspect.signature(Trainer.fit).parameters.items()}
 
 
 def _assign(live: LiveState, name: str, tree: Any) -> None:
     live.push()
     live.adapter.assign(name, tree)
     live.pull()
+
+
+def _skipped_lately(handle: RunHandle, done: int) -> list[int]:
+    skips = handle.open().reader().notes(records.SKIPS)
+    return [k for k, why in skips.items() if why == changes.NON_FINITE and k <= done][-SKIP_WINDOW:]
 
 
 def _warn_of_past_skips(steps: tuple[int, ...], done: int, handle: RunHandle) -> None:
@@ -674,16 +690,6 @@ def _warn_of_past_skips(steps: tuple[int, ...], done: int, handle: RunHandle) ->
                 f"skip names step {late[0]:,}, whose update is made already. To go on without it, "
                 f"fit trainer.fork({late[0] - 1})."
             )
-
-
-def _tell_of_another_mesh(adapter: ModelAdapter, mesh: MeshConfig) -> None:
-    arrays = {leaf.name.removeprefix("model."): leaf.value for leaf in adapter.read(()) or ()}
-    if meant := mesh.other_than(arrays):
-        how = "fsdp" if mesh.fsdp else "a whole copy on each"
-        notice(
-            f"{meant}, but the model is trained on all {mesh.jax_mesh.size} devices, with {how}. "
-            "To use that mesh, pass it as mesh=."
-        )
 
 
 def _train_step(

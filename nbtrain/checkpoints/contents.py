@@ -9,8 +9,15 @@ import jax
 from nbtrain.checkpoints import array_store, weights
 from nbtrain.checkpoints.directory import DamagedError
 from nbtrain.engine import errors, hosts
-from nbtrain.engine.mesh import is_key, no_context_mesh, put
-from nbtrain.engine.state import Best, Counts, DataPosition, MetricAccumulator, TrainState
+from nbtrain.engine.mesh import is_key, no_context_mesh, put, retyped
+from nbtrain.engine.state import (
+    Best,
+    Counts,
+    DataPosition,
+    Latecomers,
+    MetricAccumulator,
+    TrainState,
+)
 from nbtrain.tracking import changes
 from nbtrain.tracking.metadata import Metadata
 
@@ -29,13 +36,15 @@ class MismatchError(ValueError):
 def split(state: TrainState) -> tuple[dict[str, Any], dict[str, Any], Metadata]:
     """The checkpoint's own arrays, the parameters that no step changes, and the metadata."""
     graph, position = state.graph, state.position
-    changing = {*graph.trainable, *state.written}
+    changing = {*graph.differentiated, *state.written}
     frozen = {graph.names[i] for i in graph.params if i not in changing and graph.structs[i].size}
     arrays = state.arrays() | {_SUMS + name: x for name, x in state.sums.tensors.items()}
     own = {graph.names[i] for i in graph.weights}
+    weak = {name for name, x in zip(graph.names, graph.structs, strict=True) if x.weak_type}
 
     def entry(name: str, x: Any, frozen: bool) -> dict[str, Any]:
-        return {"shape": x.shape, "dtype": str(x.dtype), "weight": name in own, "frozen": frozen}
+        found = {"shape": x.shape, "dtype": str(x.dtype), "weight": name in own, "frozen": frozen}
+        return found | {"weak": True} if name in weak else found
 
     metadata = Metadata(
         **state.counts._asdict(),
@@ -50,6 +59,7 @@ def split(state: TrainState) -> tuple[dict[str, Any], dict[str, Any], Metadata]:
         lr_scale=state.lr_scale,
         changes=changes.dumps(state.changes),
         edited=state.edited,
+        latecomers=[group._asdict() for group in state.latecomers],
         frozen=None,
     )
     shared = {name: arrays.pop(name) for name in frozen}
@@ -101,6 +111,8 @@ def join(arrays: dict[str, Any], metadata: Metadata, like: TrainState) -> TrainS
             with no_context_mesh():
                 keys = jax.random.wrap_key_data(found[name], impl=_key_impl(old))
             found[name] = put(keys, old.sharding)
+        elif metadata.arrays[name].get("weak"):
+            found[name] = retyped(found[name], found[name].dtype, True)
     tensors = {k.removeprefix(_SUMS): found.pop(k) for k in list(found) if k.startswith(_SUMS)}
     means = {name: list(map(float.fromhex, pair)) for name, pair in metadata.means.items()}
     return like.with_arrays(found)._replace(
@@ -114,6 +126,7 @@ def join(arrays: dict[str, Any], metadata: Metadata, like: TrainState) -> TrainS
         lr_scale=metadata.lr_scale,
         changes=tuple(changes.loads(metadata.changes)),
         edited=metadata.edited,
+        latecomers=tuple(Latecomers(x["counts"], x["arrays"]) for x in metadata.latecomers),
     )
 
 

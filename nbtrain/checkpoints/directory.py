@@ -119,12 +119,13 @@ class CheckpointDirectory:
             )
         if newest is None:
             return None
-        if lost:
-            warn(f"{lost}The run goes on from step {newest}.")
+        if lost or unreadable:
+            complaint = f"{self._complaint(unreadable)} " if unreadable else ""
+            warn(f"{lost}{complaint}The run goes on from step {newest}.")
         if newest < max(found):
             notice(
-                f"this run was restored to step {newest}, and training on abandons the later "
-                f"steps. To keep them, first call trainer.restore({max(found)})."
+                f"this run was restored to step {newest}, and training on sets the later steps "
+                f"aside. To go on from them instead, first call trainer.restore({max(found)})."
             )
         return found[newest]
 
@@ -199,6 +200,8 @@ class CheckpointDirectory:
             (self.draft(name) / FILE).write_bytes(metadata.dumps())
             if self.has(str(name)) and (name in self._damaged or self._read(str(name)) is None):
                 self._set_aside(metadata.step)
+            elif self.has(str(name)):
+                self._sync(self.draft(name).name, metadata.frozen)
         self._folder.replace(self.draft(name), f"state/{name}")
 
     def sweep(self) -> None:
@@ -212,7 +215,7 @@ class CheckpointDirectory:
         found, unreadable = self.survey()
         if unreadable:
             places = ", ".join(self._set_aside(int(name)) for name in unreadable)
-            warn(f"{self._complaint(unreadable)} Nothing is deleted: see {places} beside it.")
+            notice(f"what cannot be read is kept, as {places} in {self._folder.path('state')}.")
         for name in filter(_REPLACED.fullmatch, self._folder.listing("state")):
             step = int(name.split(".")[1])
             if step in found and found[step].name == name:
@@ -224,6 +227,9 @@ class CheckpointDirectory:
         """Remove all but the checkpoints that `choose` picks from the steps, in order."""
         found, unreadable = self.survey()
         kept = set(choose(list(found)))
+        if found.keys() - kept:
+            for stored in (found[step] for step in kept & found.keys()):
+                self._sync(stored.name, stored.metadata.frozen)
         for step in found.keys() - kept:
             if step in self._damaged:
                 self._set_aside(step)
@@ -236,6 +242,26 @@ class CheckpointDirectory:
         for match in filter(None, map(_FROZEN.fullmatch, names)):
             if match[0] not in needed and int(match[1]) > max(map(int, unknown), default=-1):
                 self._folder.remove(f"state/{match[0]}")
+
+    def later_than(self, step: int) -> list[Stored]:
+        return [stored for own, stored in self.survey()[0].items() if own > step]
+
+    def hand_over(self, checkpoints: list[Stored], other: Folder) -> None:
+        """Move checkpoints into another run. After a kill, the same call moves the rest."""
+        for frozen in filter(None, {stored.metadata.frozen for stored in checkpoints}):
+            if self.has(frozen):
+                self._folder.copy_to(other, f"state/{frozen}")
+                other.sync(f"state/{frozen}")
+        for stored in checkpoints:
+            self._folder.move_to(other, f"state/{stored.name}")
+        self.keep_only(list)  # for the frozen folders that only those have needed
+
+    def _sync(self, *names: str | None) -> None:
+        """Before an older checkpoint goes, so that a power cut cannot take both. The history must
+        reach as far as the checkpoint."""
+        self._folder.sync("data")
+        for name in filter(None, names):
+            self._folder.sync(f"state/{name}")
 
     def _lost(self, manifest: Manifest | None, newest: int) -> str:
         """A sentence about the later checkpoint that the manifest names, if that has vanished."""

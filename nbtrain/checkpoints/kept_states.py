@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,7 +21,7 @@ import numpy as np
 from nbtrain._files import replacing
 from nbtrain.checkpoints import array_store, contents
 from nbtrain.checkpoints.parts import has_own_copies
-from nbtrain.engine import hosts
+from nbtrain.engine import digests, hosts
 from nbtrain.engine.mesh import put
 from nbtrain.engine.state import TrainState
 from nbtrain.tracking import metadata as metadatas
@@ -30,9 +30,13 @@ from nbtrain.tracking.folder import Folder
 MAX_BYTES = 256 * 2**20
 _SPREAD_STATES = 24
 _MAX_STATES = 200
-_FROZEN_BYTES = 8 * 2**20  # past this, a replay takes the frozen parameters from the Trainer
+_FROZEN_BYTES = 8 * 2**20  # past this, a state has only the digests of its frozen parameters
 _IN_MEMORY_BYTES = 2**16
 _NAME = re.compile(r"(\d{1,12})-([0-9a-f]{8})(-first)?\.zip")
+
+
+# Given the digests of some arrays and their shardings, by name: those arrays, or an `OSError`.
+FindFrozen = Callable[[dict[str, str | None], dict[str, Any]], dict[str, Any]]
 
 
 class Kept(NamedTuple):
@@ -78,6 +82,9 @@ class KeptStates:
         if not self._make_room(kept, nbytes := size(state)):
             return
         arrays, metadata = _split(state)
+        left_out = (k for k in metadata.arrays if k not in arrays)
+        for name, array in ((k, state.arrays()[k]) for k in left_out):
+            metadata.arrays[name]["digest"] = digests.of_array(array)
         weights = {state.graph.names[i] for i in state.graph.trainable}
         if hosts.several():  # each takes part in the gathering, also if its own writing fails
             arrays = {k: hosts.to_numpy(_storable(x)) for k, x in arrays.items()}
@@ -91,22 +98,25 @@ class KeptStates:
                     archive.writestr(str(number), array.reshape(-1).view(np.uint8).data)
             self._sizes[kept] = nbytes
 
-    def read(self, kept: Kept, like: TrainState, current: dict[str, Any]) -> TrainState:
+    def read(self, kept: Kept, like: TrainState, find_frozen: FindFrozen) -> TrainState:
         """Raises `MismatchError` if it is not like that, and `OSError` if it cannot be read."""
         placed = contents.shardings(like)
-        try:
-            with self._reading(kept) as file, zipfile.ZipFile(file) as archive:
-                metadata = metadatas.loads(archive.read(metadatas.FILE), kept.name)
-                if metadata is None:
-                    raise OSError(f"{kept.name} is damaged.")
-                contents.check_fits(kept.name, metadata.arrays, like)
-                found = {k: current[k] for k, entry in metadata.arrays.items() if entry["frozen"]}
-                for number, name in enumerate([k for k in metadata.arrays if k not in found]):
-                    array = _array(archive.read(str(number)), metadata.arrays[name])
-                    found[name] = put(array, placed[name]) if name in placed else array
-        except (zipfile.BadZipFile, KeyError, EOFError) as error:
-            raise OSError(f"{kept.name} is damaged.") from error
+        with self._archive(kept) as (_, metadata):
+            contents.check_fits(kept.name, metadata.arrays, like)
+        left_out = {k: x.get("digest") for k, x in metadata.arrays.items() if x["frozen"]}
+        found = find_frozen(left_out, placed)
+        found |= self.arrays(kept, dict.fromkeys(metadata.arrays) | placed)
         return contents.join(found, metadata, like)
+
+    def arrays(self, kept: Kept, wanted: dict[str, Any]) -> dict[str, Any]:
+        """Those of the wanted ones that it holds, each in its sharding or else as numpy."""
+        found = {}
+        with self._archive(kept) as (archive, metadata):
+            stored = (name for name, entry in metadata.arrays.items() if not entry["frozen"])
+            for number, name in ((i, k) for i, k in enumerate(stored) if k in wanted):
+                array = _array(archive.read(str(number)), metadata.arrays[name])
+                found[name] = array if wanted[name] is None else put(array, wanted[name])
+        return found
 
     def inherit(self, parent: "KeptStates", step: int, *, lasting: bool) -> None:
         for kept in (one for one in parent if one.step < step):
@@ -126,6 +136,16 @@ class KeptStates:
         elif self._writes:
             with contextlib.suppress(OSError):
                 (self._folder / kept.name).unlink()
+
+    @contextlib.contextmanager
+    def _archive(self, kept: Kept) -> Iterator[tuple[zipfile.ZipFile, metadatas.Metadata]]:
+        try:
+            with self._reading(kept) as file, zipfile.ZipFile(file) as archive:
+                if (metadata := metadatas.loads(archive.read(metadatas.FILE), kept.name)) is None:
+                    raise OSError(f"{kept.name} is damaged.")
+                yield archive, metadata
+        except (zipfile.BadZipFile, KeyError, EOFError) as error:
+            raise OSError(f"{kept.name} is damaged.") from error
 
     def _make_room(self, new: Kept, nbytes: int) -> bool:
         """The state goes whose neighbours are nearest, so that the rest stay evenly spread."""

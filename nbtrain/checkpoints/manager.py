@@ -6,15 +6,15 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from nbtrain._checks import warn
-from nbtrain.checkpoints import contents
+from nbtrain._checks import notice, warn
+from nbtrain.checkpoints import contents, parking
 from nbtrain.checkpoints.directory import CheckpointDirectory, RecoveryHint, Stored, fetch
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.checkpoints.parts import has_own_copies
@@ -30,6 +30,7 @@ from nbtrain.tracking.writer import RunWriter
 
 PERIOD = 600.0
 RETRY_PERIOD = 60.0
+KEEP = 3
 
 
 class SavePolicy(NamedTuple):
@@ -37,7 +38,7 @@ class SavePolicy(NamedTuple):
 
     by_clock: bool = False
     at_end: bool = False
-    keep: int | None = None
+    keep: int | None = None  # 0 keeps all, and None as many as the run has kept so far
     best: Goal | None = None
 
 
@@ -68,17 +69,24 @@ class CheckpointManager:
         self._saved_in_mid_step: int | None = None
         self._warned = self._checked = False
 
-    def take_over(self, writer: RunWriter) -> None:
-        """The run is ours now, so its folders may change."""
+    def write_through(self, writer: RunWriter) -> None:
         self._writer = writer
-        hosts.from_first(self._directory.tidy)
 
-    def resume(self, live: LiveState, name: str, new_in_config: Collection[Any]) -> TrainState:
+    def usual_keep(self) -> int:
+        """For a run that has not stored its `keep`. It may have been told to keep all it has."""
+        found = list(self._directory.survey()[0].values())
+        best = found[-1].metadata.best if found else None
+        if len([one for one in found if not best or one.metadata.step != best["step"]]) <= KEEP:
+            return KEEP
+        notice("this run keeps all its checkpoints. To keep only the newest, fit with keep=.")
+        return 0
+
+    def resume(self, live: LiveState, name: str) -> TrainState:
         def hint(step: int, later: list[int]) -> str:
             lines = "".join(f"\n  {self._directory.line_to_set_aside(one)}" for one in later)
             return f"To go on from it, rename or delete that folder, and resume again:{lines}"
 
-        return self._read(live, name, hint, False, new_in_config)
+        return self._read(live, name, hint, best=False)
 
     def restore(self, live: LiveState, which: object) -> TrainState:
         def hint(step: int, later: list[int]) -> str:
@@ -86,11 +94,16 @@ class CheckpointManager:
 
         name = hosts.from_first(lambda: self._directory.choose(which).name)
         self.share()
-        return self._read(live, name, hint, which == "best", ())
+        return self._read(live, name, hint, best=which == "best")
 
     def holds(self, state: TrainState) -> bool:
         """Whether the checkpoint that was last saved or read has this state's arrays."""
         return self._saved[0] is not None and self._saved[0][0] == state.revision
+
+    def arrays(self, stored: Stored, wanted: dict[str, Any]) -> dict[str, Any]:
+        """Some of a checkpoint's arrays, in the shardings that `wanted` has for their names."""
+        with self._at_hand(lambda: fetch(self._folder, "state/", stored)):
+            return contents.read_arrays(self._directory.path(stored.name), stored.metadata, wanted)
 
     def stored(self) -> list[Stored]:
         self.wait()
@@ -137,10 +150,6 @@ class CheckpointManager:
     def kept_best(self, state: TrainState) -> Best | None:
         """The state's best, unless that is an earlier step whose save has failed."""
         return state.best if state.best and state.best.step == state.counts.step else self._best
-
-    def abandon_after(self, step: int) -> None:
-        self._directory.tidy()
-        self._directory.keep_only(lambda steps: (known for known in steps if known <= step))
 
     def is_due(self, state: TrainState, *, last: bool) -> bool:
         if last:
@@ -224,24 +233,24 @@ class CheckpointManager:
                 directory.keep_only(lambda steps: steps[-(self._policy.keep or 0) :] + best)
         self._writer.note_checkpoint(step)
 
-    def _read(
-        self, live: LiveState, name: str, hint: RecoveryHint, best: bool, new: Collection[Any]
-    ) -> TrainState:
+    def _read(self, live: LiveState, name: str, hint: RecoveryHint, *, best: bool) -> TrainState:
         directory, stored = self._directory, self._directory.stored(name)
         metadata = stored.metadata
         entries = metadata.arrays | (metadata.evaluated if best else {})
         contents.check_fits(self._folder.path(f"state/{name}"), entries, live.value)
-        with self._at_hand(lambda: directory.fetch(stored, hint)), directory.offering(stored, hint):
-            if metadata.checksums:  # its bytes are verified, so that little can go wrong now
-                live.release(live.value.bulky())
+        with (
+            self._at_hand(lambda: directory.fetch(stored, hint)),
+            directory.offering(stored, hint),
+            parking.making_room(live),
+        ):
             state = contents.read_state(directory.path(name), metadata, live.value)
-        arrays = state.arrays()
-        frozen = {k: weakref.ref(x) for k, x in arrays.items() if metadata.arrays[k]["frozen"]}
-        self._frozen = _Frozen(metadata.frozen, frozen, metadata.frozen_checksums)
-        state = self.settings.applied(metadata.settings, state, new)
+            state = self.settings.applied(metadata.settings, state)
+            pairs = state.arrays().items()
+            frozen = {k: weakref.ref(x) for k, x in pairs if metadata.arrays[k]["frozen"]}
         if best:
             edited = state.edited or bool(state.evaluated)
             state = state.with_arrays(state.evaluated)._replace(evaluated={}, edited=edited)
+        self._frozen = _Frozen(metadata.frozen, frozen, metadata.frozen_checksums)
         self._best, self._saved, self.failure = state.best, (_fingerprint(state), 0.0), None
         return state
 

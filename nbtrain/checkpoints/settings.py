@@ -1,6 +1,5 @@
 """The settings that a Trainer was built with, and what a resume does where they have changed."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -40,9 +39,7 @@ class Settings:
     def to_store(self) -> dict[str, Any]:
         return {**self._plain, "hyperparams": dict(self._first)}
 
-    def applied(
-        self, stored: dict[str, Any], state: TrainState, new_in_config: Collection[Any]
-    ) -> TrainState:
+    def applied(self, stored: dict[str, Any], state: TrainState) -> TrainState:
         """A checkpoint's state with the user's edits. It tells the user what differs."""
         found = state.arrays()
         for name, now in self._plain.items():
@@ -55,14 +52,11 @@ class Settings:
         edits, first = {}, stored.get("hyperparams", {})
         for name, given in ((k, x) for k, x in self._given.items() if k in found):
             saved, label = hosts.to_numpy(found[name]), name.rpartition(".")[2]
-            if name in first and name in self._first:
-                edited = first[name] != self._first[name]
-            else:  # an older checkpoint, or a used optimizer: only the config can tell
-                numbers = [x for x in new_in_config if type(x) in (int, float)]
-                rounded = np.array(numbers, float if given.dtype.kind in "iub" else given.dtype)
-                edited = given.size == 1 and bool((rounded == given).any())
-                if edited or name in first:
-                    self._first[name] = _text(given) if edited else first[name]
+            is_known = name in first and name in self._first
+            edited = is_known and first[name] != self._first[name]
+            if not is_known:  # a used optimizer's values are not the user's own
+                if name in first:
+                    self._first[name] = first[name]
                 elif _text(saved) != _text(given):
                     notice(
                         f"{label} stays {_text(saved)}, as in the checkpoint. To train with "

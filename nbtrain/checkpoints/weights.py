@@ -1,7 +1,7 @@
 """A model's arrays by name: gathering them for an export, and loading them strictly."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain._checks import warn
 from nbtrain.checkpoints import safetensors_file
 from nbtrain.engine import hosts
-from nbtrain.engine.mesh import check_range, no_context_mesh, put
+from nbtrain.engine.execute.weight_stats import non_finite_weights
+from nbtrain.engine.live import LiveState
+from nbtrain.engine.mesh import check_range, is_weak, no_context_mesh, put, retyped
 from nbtrain.engine.models.adapter import ModelAdapter
 
 Shapes = dict[str, tuple[int, ...]]
@@ -26,10 +27,19 @@ class Source:
     shapes: Shapes
     read: Callable[[dict[str, Any]], dict[str, Any]]
     keep_alive: object = None  # a remote folder, whose temporary copy holds the files
+    others: Shapes = field(default_factory=dict)  # not stored as weights, but there if asked for
 
 
-def on_the_host(adapter: ModelAdapter, only: Any) -> dict[str, np.ndarray]:
-    leaves, _ = adapter.select_weights(only)
+def on_the_host(live: LiveState, only: Any) -> dict[str, np.ndarray]:
+    """The weights for an export, which has no use for those of a model that has diverged."""
+    live.pull()
+    leaves, _ = live.adapter.select_weights(only)
+    if broken := [name for name in non_finite_weights(live.value) if name in leaves]:
+        raise FloatingPointError(
+            f"The weights are not finite ({', '.join(broken[:3])}), so they are not exported. "
+            "trainer.fork() goes back to the last good step. If they are meant to be so, leave "
+            "them out with only=."
+        )
     return {name: np.asarray(hosts.to_numpy(leaf), order="C") for name, leaf in leaves.items()}
 
 
@@ -50,6 +60,7 @@ def load(adapter: ModelAdapter, source: Source, only: Any) -> None:
     """Nothing changes unless everything fits. Each array keeps its dtype and its sharding."""
     leaves, assign = adapter.select_weights(only, source.shapes)
     stored = {k: shape for k, shape in source.shapes.items() if only is None or k in leaves}
+    stored |= {k: shape for k, shape in source.others.items() if k in leaves}
     if problems := mismatches({name: np.shape(leaf) for name, leaf in leaves.items()}, stored):
         lacks_state = adapter.is_immutable and adapter.state is None
         lacks_state &= any(name.startswith("state.") for name in stored.keys() - leaves.keys())
@@ -68,7 +79,9 @@ def load(adapter: ModelAdapter, source: Source, only: Any) -> None:
         if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize > dtype.itemsize:
             check_range(f"{source.label}'s {name}", hosts.to_numpy(array), dtype)
         with no_context_mesh():
-            new.append(_cast(f"{source.label}'s {name}", jnp.asarray(array), dtype))
+            cast = _cast(f"{source.label}'s {name}", jnp.asarray(array), dtype)
+        is_number = is_weak(leaf) or type(leaf) in (int, float, complex)
+        new.append(retyped(cast, cast.dtype, is_number))
     assign(new)
 
 
@@ -86,16 +99,19 @@ def listed(problems: list[str]) -> str:
 
 
 def _cast(name: str, array: jax.Array, dtype: Any) -> jax.Array:
-    """Rounding is what the user has asked for. Any greater loss gets a warning."""
+    """Rounding is what the user has asked for. Any greater loss is refused."""
     dtype, lost = jax.dtypes.canonicalize_dtype(dtype), ""
     if jnp.iscomplexobj(array) and not jnp.issubdtype(dtype, jnp.complexfloating):
-        array, lost = array.real, "an imaginary part"
+        array, lost = array.real, "an imaginary part" * bool(array.imag.any())
     cast = array.astype(dtype)
     if dtype.itemsize <= array.dtype.itemsize and dtype != array.dtype:
         overflowed = jnp.isfinite(array) & ~jnp.isfinite(cast)
         lost = "values" if overflowed.any() else lost
     if lost:
-        warn(f"{name} has {lost} that the model's {dtype} cannot hold. Give it a wider dtype.")
+        raise ValueError(
+            f"{name} has {lost} that the model's {dtype} cannot hold. Give it a wider dtype, or "
+            "change the array in convert=."
+        )
     return cast
 
 

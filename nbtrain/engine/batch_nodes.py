@@ -1,7 +1,8 @@
-"""Two kinds of node in a batch's tree: a column that stays on the host, and a user's dataclass."""
+"""Nodes of a batch's tree: a column that stays on the host, a DataFrame, and a user's dataclass."""
 
 import dataclasses
 import types
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -75,15 +76,62 @@ class Record:
         return cls(static[0], dict(zip(static[1], children, strict=True)))
 
 
-def as_given(batch: Any) -> Any:
-    """With the user's own classes. Their `__post_init__` has run once, and does not run again."""
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(eq=False)
+class Frame:
+    """A DataFrame's columns, in its own order. As leaves they are sorted, as a dict's are."""
+
+    columns: dict[Any, Any]
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        children = [(jax.tree_util.DictKey(k), self.columns[k]) for k in sorted(self.columns)]
+        return children, tuple(self.columns)
+
+    @classmethod
+    def tree_unflatten(cls, order: Any, children: Any) -> "Frame":
+        found = dict(zip(sorted(order), children, strict=True))
+        return cls({name: found[name] for name in order})
+
+
+ColumnOrders = dict[str, list[str]]  # by a frame's place in the batch
+
+
+def column_orders(batch: Any) -> ColumnOrders:
+    pairs = jax.tree_util.tree_leaves_with_path(batch, _is_frame)
+    return {jax.tree_util.keystr(k): list(map(str, x.columns)) for k, x in pairs if _is_frame(x)}
+
+
+def as_given(batch: Any, orders: ColumnOrders | None) -> Any:
+    """The batch as the user's function gets it. A DataFrame's columns come in their run's order,
+    and those that the run does not know come after them. Without `orders` they are sorted."""
+
+    def ordered(path: Any, node: Any) -> Any:
+        if not _is_frame(node):
+            return node
+        if orders is None:
+            return {name: node.columns[name] for name in sorted(node.columns)}
+        known = orders.get(jax.tree_util.keystr(path)) or [k for x in orders.values() for k in x]
+        place = {name: i for i, name in enumerate(dict.fromkeys(known))}
+        return OrderedDict(
+            sorted(node.columns.items(), key=lambda x: place.get(str(x[0]), len(place)))
+        )
+
+    return _with_own_classes(jax.tree_util.tree_map_with_path(ordered, batch, is_leaf=_is_frame))
+
+
+def _is_frame(node: Any) -> bool:
+    return isinstance(node, Frame)
+
+
+def _with_own_classes(batch: Any) -> Any:
+    """Their `__post_init__` has run once, and does not run again."""
 
     def rebuilt(node: Any) -> Any:
         if not isinstance(node, Record):
             return node
         instance: Any = node.kind.__new__(node.kind)  # type: ignore[call-overload]
         for name, value in node.fields.items():
-            object.__setattr__(instance, name, as_given(value))
+            object.__setattr__(instance, name, _with_own_classes(value))
         return instance
 
     return jax.tree.map(rebuilt, batch, is_leaf=lambda node: isinstance(node, Record))

@@ -1,8 +1,12 @@
-"""Running out of device memory, and how that is told to the user."""
+"""The errors that several parts tell apart, such as running out of device memory."""
 
 import re
 
 import jax
+
+
+class UnreachableError(ValueError):
+    """No state or batch that is left leads to a step."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

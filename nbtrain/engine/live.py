@@ -1,15 +1,16 @@
 """A Trainer's current state, kept in step with the user's own model and optimizer."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain.engine.mesh import MeshConfig, check_range, no_context_mesh, put
+from nbtrain.engine.mesh import MeshConfig, check_range, is_weak, no_context_mesh, put
 from nbtrain.engine.models.adapter import Leaf, ModelAdapter, ModelGraph, replaced
+from nbtrain.engine.models.sameness import is_same
 from nbtrain.engine.state import TrainState
 
 # The originals are let go after this many bytes of copies, so the state is never there twice.
@@ -25,6 +26,7 @@ class LiveState:
         self.dispatching = threading.RLock()  # held from a donation until its result is the state
         self._ours: set[int] = set()  # the leaves that nobody else holds, and that may be donated
         self._lent: Sequence[Any] = ()  # what the user's objects hold
+        self._bring_back: Callable[[int], Any] | None = None  # for the leaves that are released
         self._pushed: list[Any] | None = None  # the leaves for which they stand
         with no_context_mesh():
             key = self._put(np.asarray(jax.random.key_data(jax.random.key(seed))), mesh.replicated)
@@ -81,21 +83,21 @@ class LiveState:
             self._pushed, self._lent = leaves, self.mesh.for_the_user(leaves)
             self.adapter.write(self._lent)
 
-    def release(self, indices: Sequence[int]) -> None:
+    def release(self, indices: Sequence[int], bring_back: Callable[[int], Any]) -> None:
         """Let go of arrays that a restore is about to replace. Their shapes stand in for them."""
-        if indices:
-            self.assign(_released(self.value, indices))
+        self._bring_back = bring_back
+        self.assign(_released(self.value, indices))
 
-    @property
-    def is_released(self) -> bool:
-        return not self.mesh.compile_only and any(map(is_released, self.value.leaves))
+    def take_back(self) -> None:
+        """Get the arrays again that were released, if nothing has replaced them."""
+        if (bring_back := self._bring_back) is not None:
+            leaves = enumerate(self.value.leaves)
+            back = [bring_back(i) if is_released(leaf) else leaf for i, leaf in leaves]
+            self.assign(self.value._replace(leaves=back))
+            self._bring_back = None
 
     def pull(self) -> None:
-        if self.is_released:
-            raise RuntimeError(
-                "A restore was broken off after it had let go of the optimizer's state, to make "
-                "room. The weights are as before. Repeat that call of restore."
-            )
+        self.take_back()
         self.push()
         if (found := self.adapter.read(self._lent)) is None:
             return
@@ -108,7 +110,7 @@ class LiveState:
         if state.best is not None and state.best.step == state.counts.step:
             weights = {state.graph.names[i] for i in state.graph.weights}
             evaluated = {name: before[name] for name in changed if name in weights} | evaluated
-        graph = state.graph if vars(graph) == vars(state.graph) else graph
+        graph = state.graph if is_same(graph, state.graph) else graph
         revision = state.revision + bool(changed)
         self.update(graph=graph, leaves=leaves, evaluated=evaluated, revision=revision)
         self.update(edited=state.edited or bool(changed) or graph is not state.graph)
@@ -190,7 +192,7 @@ def without_zeros(state: TrainState) -> TrainState:
 
 @no_context_mesh()
 def zeros(struct: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.zeros(struct.shape, struct.dtype, device=struct.sharding)
+    return put(jnp.zeros(struct.shape, struct.dtype, device=struct.sharding), struct.sharding)
 
 
 def _released(state: TrainState, indices: Sequence[int]) -> TrainState:
@@ -209,11 +211,11 @@ def _with_copies(leaves: list[Any], indices: list[int]) -> list[Any]:
 
 
 def _struct(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=is_weak(leaf))
 
 
 def _as_array(name: str, leaf: Any, old: Any, abstract_is_fine: bool) -> Any:
-    """A leaf with a definite dtype. A Python number takes that of the value that it replaces."""
+    """A Python number is weakly typed, as under `jax.jit`, or like the float that it replaces."""
     if isinstance(leaf, jax.ShapeDtypeStruct) and abstract_is_fine:
         return leaf
     if isinstance(leaf, jax.Array):
@@ -222,8 +224,7 @@ def _as_array(name: str, leaf: Any, old: Any, abstract_is_fine: bool) -> Any:
                 f"The array {name} was deleted, by a donation or a failure of the device. "
                 "Build the model again, and go on with Trainer(..., resume=True)."
             )
-        with no_context_mesh():
-            return leaf.astype(leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
+        return leaf
     if not isinstance(leaf, bool | int | float | complex | np.ndarray | np.generic):
         raise TypeError(
             f"{name} holds a {type(leaf).__name__}, and a variable must hold arrays. Build the "
@@ -234,7 +235,12 @@ def _as_array(name: str, leaf: Any, old: Any, abstract_is_fine: bool) -> Any:
         and old is not None
         and jnp.issubdtype(old.dtype, jnp.floating)
     ):
-        return np.array(leaf, old.dtype)
+        if not is_weak(old):
+            return np.array(leaf, old.dtype)
+        leaf = float(leaf)
     dtype = jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
     check_range(name, np.asarray(leaf), dtype)
+    if type(leaf) in (int, float, complex):
+        with no_context_mesh():
+            return jax.device_put(leaf)
     return np.array(leaf, dtype)

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from nbtrain.engine import chips
+from nbtrain.engine import chips, jax_internals
 
 _NO_MESH = Mesh(np.empty((), object), ())
 _HOST_BYTES: int = psutil.virtual_memory().total
@@ -32,7 +32,9 @@ def context_mesh() -> Any:
 
 
 class MeshConfig:
-    def __init__(self, mesh: Mesh | None, fsdp: bool) -> None:
+    """`axis` is the replicas'. By default that is "data", or else the first."""
+
+    def __init__(self, mesh: Mesh | None, fsdp: bool, axis: str | None = None) -> None:
         if mesh is not None and not (isinstance(mesh, Mesh) and mesh.axis_names):
             raise TypeError(
                 f"mesh must be a jax.sharding.Mesh with an axis, not {mesh!r:.80}. "
@@ -42,7 +44,7 @@ class MeshConfig:
         names = ("data",) if mesh is None else mesh.axis_names
         # With automatic axes, the user's code sees plain global arrays, as on one device.
         self.jax_mesh = Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names))
-        self.axis = "data" if "data" in names else names[0]
+        self.axis = axis or ("data" if "data" in names else names[0])
         self.num_replicas: int = self.jax_mesh.shape[self.axis]
         self.fsdp = fsdp
         self.replicated = NamedSharding(self.jax_mesh, PartitionSpec())
@@ -52,6 +54,27 @@ class MeshConfig:
         # The devices of a topology can be compiled for, and nothing can be put on them.
         self.compile_only = "compile_only" in devices.flat[0].client.runtime_type
         self.several_hosts = not self.compile_only and not self.replicated.is_fully_addressable
+
+    @classmethod
+    def implied_by(cls, weights: list[tuple[Any, Any]], fsdp: bool) -> "MeshConfig":
+        """The mesh that is set, or else the one on which some weights are split, or else all
+        devices. Each weight comes with its annotation."""
+        split = [x.sharding for x, _ in weights if _is_split(getattr(x, "sharding", None))]
+        meshes = [context_mesh(), *(one.mesh for one in split if isinstance(one.mesh, Mesh))]
+        if (mesh := next((one for one in meshes if one.axis_names), None)) is None:
+            return cls(None, fsdp)
+        specs = [one.spec for one in split] + [spec for _, spec in weights if spec]
+        used = set(jax.tree.leaves([tuple(spec) for spec in specs]))
+        free = [name for name in mesh.axis_names if name not in used]
+        if "data" in mesh.axis_names:
+            return cls(mesh, fsdp)
+        if not free:
+            raise ValueError(
+                f"Each axis of the mesh {dict(mesh.shape)} splits some weight, so it is not clear "
+                'which is to split the batch. Name that one "data", or pass mesh=, whose first '
+                "axis then does."
+            )
+        return cls(mesh, fsdp, max(free, key=mesh.shape.__getitem__))
 
     def check_runnable(self) -> None:
         if self.compile_only:
@@ -70,6 +93,17 @@ class MeshConfig:
         alone = self.jax_mesh.size == 1
         return array if alone else jax.lax.with_sharding_constraint(array, sharding)
 
+    def fetched(self, array: jax.Array, struct: jax.ShapeDtypeStruct) -> jax.Array:
+        """Within a program, a state array in the device's own memory, wherever it is kept."""
+        is_there = struct.sharding.memory_kind == self.replicated.memory_kind
+        return array if is_there else jax.device_put(array, jax.memory.Space.Device)
+
+    def stored(self, array: jax.Array, struct: jax.ShapeDtypeStruct) -> jax.Array:
+        """The way back."""
+        if struct.sharding.memory_kind == self.replicated.memory_kind:
+            return self.constrain(array, struct.sharding)
+        return jax.device_put(array, struct.sharding)
+
     def for_the_user(self, arrays: list[Any]) -> list[Any]:
         """The same buffers, with the axis types of a `jax.set_mesh` of this shape."""
         context = jax.sharding.get_abstract_mesh()
@@ -78,13 +112,13 @@ class MeshConfig:
         mesh = Mesh(self.jax_mesh.devices, self.jax_mesh.axis_names, axis_types=context.axis_types)
         is_real = [isinstance(x, jax.Array) for x in arrays]  # a restore leaves shapes for a while
         pairs = zip(arrays, is_real, strict=True)
-        return [put(x, NamedSharding(mesh, x.sharding.spec)) if real else x for x, real in pairs]
+        return [put(x, x.sharding.update(mesh=mesh)) if real else x for x, real in pairs]
 
     def sharding_for(self, leaf: Any, annotation: PartitionSpec | None) -> NamedSharding:
-        """A state array's own annotation or placement, and under fsdp one more split."""
+        """A state array's own placement, or else its annotation, and under fsdp one more split."""
         current = getattr(leaf, "sharding", None)
-        if not any(annotation or ()) and isinstance(current, NamedSharding):
-            annotation = current.spec if current.mesh.shape == self.jax_mesh.shape else None
+        if _is_split(current) and leaf.sharding.mesh.shape == self.jax_mesh.shape:
+            annotation = leaf.sharding.spec
         entries = list(annotation or ())
         if len(entries) > leaf.ndim:  # such as Adafactor's statistics of an annotated matrix
             entries = []
@@ -99,19 +133,8 @@ class MeshConfig:
                 axes[best] += (self.axis,)
         while axes and not axes[-1]:
             axes.pop()
-        return NamedSharding(self.jax_mesh, PartitionSpec(*(names or None for names in axes)))
-
-    def other_than(self, arrays: dict[str, Any]) -> str | None:
-        """The mesh that the user seems to mean, in words, if that is not this one."""
-        for name, leaf in arrays.items():
-            sharding = getattr(leaf, "sharding", None)
-            split = isinstance(sharding, NamedSharding) and any(sharding.spec)
-            if split and leaf.sharding.mesh.shape != self.jax_mesh.shape:
-                return f"{name} is sharded on a mesh of {dict(leaf.sharding.mesh.shape)}"
-        context = jax.sharding.get_abstract_mesh()
-        if context.axis_names and context.shape != self.jax_mesh.shape:
-            return f"jax.set_mesh has set a mesh of {dict(context.shape)}"
-        return None
+        spec = PartitionSpec(*(names or None for names in axes))
+        return NamedSharding(self.jax_mesh, spec, memory_kind=getattr(current, "memory_kind", None))
 
     def describe(self) -> str:
         """All about the devices that a result's bits depend on."""
@@ -172,7 +195,26 @@ def put(array: Any, sharding: Any) -> jax.Array:
         if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
             return jax.device_put(array, sharding)
         whole = np.asarray(array)
-        return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+        placed = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+        return retyped(placed, placed.dtype, is_weak(array))
+
+
+@no_context_mesh()
+def retyped(leaf: Any, dtype: Any, weak: bool) -> Any:
+    if (leaf.dtype, is_weak(leaf)) == (dtype, weak):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.update(dtype=dtype, weak_type=weak)
+    return put(jax_internals.retyped(leaf, dtype, weak), leaf.sharding)
+
+
+def is_weak(array: Any) -> bool:
+    """Whether it takes the dtype of what it meets, as a Python number does."""
+    return bool(getattr(array, "weak_type", False))
+
+
+def _is_split(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and any(sharding.spec)
 
 
 def is_key(array: Any) -> bool:

@@ -69,6 +69,17 @@ class Best(NamedTuple):
     value: float
 
 
+class Latecomers(NamedTuple):
+    """Parameters that joined the optimizer after its first step, as an unfrozen layer does.
+
+    They are updated as if the optimizer's `counts`, by name, were that much lower. `arrays` names
+    them and their part of the optimizer's state.
+    """
+
+    counts: dict[str, int]
+    arrays: list[str]
+
+
 class TrainState(NamedTuple):
     """`leaves` are the arrays of the model and the optimizer, in the order of `graph.names`."""
 
@@ -87,6 +98,8 @@ class TrainState(NamedTuple):
     edited: bool = False  # since the last step, something else has changed the leaves or the graph
     written: frozenset[int] = frozenset()  # the leaves that some step changes
     revision: int = 0  # grows with every change of the leaves' values
+    latecomers: tuple[Latecomers, ...] = ()
+    columns: dict[str, list[str]] | None = {}  # each training DataFrame's order. None is sorted
 
     def arrays(self) -> dict[str, Any]:
         return dict(zip(self.graph.names, self.leaves, strict=True))

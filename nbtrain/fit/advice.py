@@ -44,6 +44,14 @@ class Advice:
         way = self.go_on(first="restore()")
         return f"{lost} To go on from step {checkpoint:,}, fix the cause, and {way}"
 
+    def after_recovery(self, last_whole: int, step: int, *, saved: bool) -> str:
+        where = f"step {step:,}, which is saved" if saved else f"step {step:,}"
+        return (
+            f"nbtrain: this came from the device, in the chunk after step {last_whole:,}; "
+            f"steps_per_chunk=1 finds the very step. The Trainer is back at {where}. Fix the "
+            f"cause, and {self.go_on()}"
+        )
+
     def before_training(self, error: BaseException, state: TrainState) -> list[str]:
         """A script is simply run again, and our own refusals say what to do."""
         if self.trainer is None or not _calls(error) & {"_trace", "_raise_error"}:

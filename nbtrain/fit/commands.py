@@ -10,6 +10,7 @@ import jax
 
 from nbtrain.engine import errors, hosts
 from nbtrain.engine.data.feed import Feed
+from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.interrupts import StalledError
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Best, Counts
@@ -49,6 +50,7 @@ CommandQueue = deque[Command]  # any thread, and a signal handler, may append
 class Divergence(NamedTuple):
     at: Counts
     cause: str
+    is_fatal: bool  # the weights are no longer finite
 
 
 class LoopStatus:
@@ -91,11 +93,17 @@ class LoopStatus:
 
     @property
     def broken(self) -> bool:
-        """Whether the state is of no more use, so that nothing further is read or saved."""
-        return self.device_failed or self.divergence is not None
+        """Whether the state is of no more use, so that nothing further is read."""
+        return self.device_failed or (self.divergence is not None and self.divergence.is_fatal)
+
+    @property
+    def may_save(self) -> bool:
+        return not self.device_failed and self.divergence is None
 
     def diverge(self, at: Counts, cause: str) -> None:
-        self.divergence, self.stop = Divergence(at, cause), True
+        """The host waits for the steps in flight here. If the weights outlast them, they count."""
+        is_fatal = bool(non_finite_weights(self._live.value))
+        self.divergence, self.stop = Divergence(at, cause, is_fatal), True
 
     def agree(self, length: int, feed: Feed) -> tuple[int, bool, list[Order]]:
         """The next chunk's length, 0 at a stop, and before it whether to save and which orders to

@@ -10,7 +10,6 @@ from nbtrain._checks import notice, warn
 from nbtrain.engine import errors, hosts
 from nbtrain.engine.execute.clock import PAUSED, WAITING
 from nbtrain.engine.execute.executor import Executor, Phase
-from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.fit import steering
 from nbtrain.fit.advice import Advice
@@ -26,12 +25,12 @@ from nbtrain.fit.reports import (
     AtRest,
     Boundary,
     Busy,
-    Changed,
+    FirstStep,
+    Lost,
     Next,
     Ordered,
     ReadyToSave,
     Report,
-    Skipped,
 )
 from nbtrain.fit.schedule import Sizers
 from nbtrain.fit.signals import Interrupted, SignalCatcher
@@ -67,6 +66,8 @@ class FitDriver:
         self._has_reader, self._phase = options.has_reader, "training"
         self._turn_began, self.stopped_from_outside = executor.clock(), False
         self._unanswered: set[str] = set()
+        self._recorded = self._live.value.counts.step  # the last step of the history
+        self._was_lost = False  # the state, with an error of the device
         self.is_stopping = False
         self.has_ended = False  # but for its last save
         self.outcome: str | None = None  # the run's status, once it has ended
@@ -92,19 +93,22 @@ class FitDriver:
         if self.turns.is_beside_a_fit:
             self.turns.wait_for(lambda: order.id not in self._unanswered or not self.active)
 
-    def run(self, trainer: Any, diagnose: Callable[[], str]) -> Generator[Any, None, None]:
+    def run(
+        self, trainer: Any, diagnose: Callable[[], str], recover: Callable[[int, bool], bool]
+    ) -> Generator[Any, None, None]:
         """Yields the events if there is a reader. Closing it ends the fit as a stop does. In the
         background it yields once, where the thread of the fit takes over, and in a sweep at the
         end of each turn.
 
-        After a divergence, `diagnose` gives its cause and the way on.
+        After a divergence, `diagnose` gives its cause and the way on. After an error of the
+        device, `recover` brings back the state of a step, or in a hurry an earlier one, if it can.
         """
         self.turns.begin_fit(lambda: self.post(Rest()))
         self._trainer, delivered, clock = trainer, 0, self._executor.clock
         try:
             self._preflight()
             with self._signals.catching(active=not (self.options.background or self.options.turn)):
-                for event in self._events():
+                for event in self._events(recover):
                     if event is None:
                         yield None
                     elif self._has_reader and not isinstance(event, events.End):
@@ -139,9 +143,10 @@ class FitDriver:
                 environment.add_note(error, note)
             raise
 
-    def _events(self) -> Iterator[events.Event | None]:
+    def _events(self, recover: Callable[[int, bool], bool]) -> Iterator[events.Event | None]:
         """The public events, each after the run and the callbacks have had it."""
         handle, status, outcome = self.handle, self.status, "failed"
+        handle.prepare()
         recorder = Recorder(handle.writer, self._executor, self.options)
         profiler = Profiler(self.options.schedule.profiled, self._executor, handle.open().folder)
         handle.writer.report(
@@ -159,6 +164,8 @@ class FitDriver:
             for report in self._loop.run():
                 event = None
                 try:
+                    if isinstance(report, Lost):
+                        self._recover(recover)
                     event = self._handle_report(report, recorder)
                     profiler.record(report)
                 except Exception as error:
@@ -179,6 +186,8 @@ class FitDriver:
                 with self._executor.clock.spending("saving"):
                     handle.checkpoints.wait(together=not status.device_failed)
                 recorder.note_times()
+                if self._was_lost:
+                    handle.writer.report(step=self._recorded)
             finally:
                 self.outcome = outcome
                 if (failure := status.poll().error) is not None:
@@ -206,18 +215,22 @@ class FitDriver:
 
     def _handle_report(self, report: Report, recorder: Recorder) -> events.Event | None:
         """Returns the public event that it is, or that it has led to."""
-        if isinstance(report, events.Chunk | events.Evaluation | Changed | Skipped):
-            self.handle.go_on()
         if isinstance(report, events.Chunk):
-            self._journal.after_chunk(report)
+            self._recorded = report.step
+            self._journal.after_chunk(report, self._executor.trained)
         recorder.record(report)
         match report:
             case Next(settled):
                 if self._journal.before_chunk(settled=settled):
                     self.post(Rest())
+            case FirstStep():
+                with self._executor.clock.spending("saving"):
+                    hosts.from_first(self.handle.go_on)
             case Busy():
                 self._draw()
             case Boundary(last):
+                if last:
+                    self._journal.note_digest()
                 if self.handle.checkpoints.is_due(self._live.value, last=last):
                     self.post(Save())
             case ReadyToSave():
@@ -232,6 +245,15 @@ class FitDriver:
             case events.Chunk() if report.step == report.num_steps:  # the run's first point
                 self._draw(urgent=True)
         return report if isinstance(report, events.Event) else None
+
+    def _recover(self, recover: Callable[[int, bool], bool]) -> None:
+        self._was_lost = True
+        self._journal.write_stretches(self._recorded + 1)
+        self._show_phase("recovering")
+        if recover(self._recorded, bool(self.status.signal)):
+            self.status.device_failed = False
+            if self.options.saving.at_end and self.status.may_save:
+                self._save()
 
     def _rest(self, is_held: bool) -> None:
         """A paused fit's model is the user's, to read and to change."""
@@ -262,6 +284,7 @@ class FitDriver:
         checkpoints, state = self.handle.checkpoints, self._live.value
         watched = self._has_reader or not all(isinstance(c, Builtin) for c in self._callbacks)
         self._show_phase("saving")
+        self._journal.note_digest()
         with self._executor.clock.spending("saving"):
             path = checkpoints.save(state, wait=watched)
         if (best := checkpoints.kept_best(state)) != state.best:
@@ -302,7 +325,7 @@ class FitDriver:
     def _warn_of(self, divergence: Divergence, diagnose: Callable[[], str]) -> None:
         message = f"Training diverged at step {divergence.at.step}: {divergence.cause}. "
         message += "Nothing was saved."
-        if not non_finite_weights(self._live.value):
+        if not divergence.is_fatal:
             message += (
                 f" The weights, of step {self._live.value.counts.step}, are still finite: to train "
                 "through such steps, pass stop_on_nan=False."
@@ -325,7 +348,7 @@ class FitDriver:
         if self.options.turn:  # the sweep tells
             return
         advice = Advice(trainer, self.options, handle.open().known.name)
-        saved = self.options.saving.at_end and not (status.broken or handle.save_is_overdue())
+        saved = self.options.saving.at_end and status.may_save and not handle.save_is_overdue()
         stopped = f"at step {step:,}{', and saved' * saved}."
         stopped += f" To go on, {advice.go_on()}" * (self.outcome == "stopped")
         if interrupted and status.error is None and environment.kernel() is not None:
@@ -338,6 +361,10 @@ class FitDriver:
             if status.device_failed:
                 checkpoint = handle.writer.progress().checkpoint
                 environment.add_note(error, advice.after_lost_state(checkpoint))
+            elif self._was_lost:
+                environment.add_note(
+                    error, advice.after_recovery(self._recorded, step, saved=saved)
+                )
             elif self.outcome == "failed" and (step or advice.trainer):
                 state, callbacks = self._live.value, self._callbacks
                 environment.add_note(

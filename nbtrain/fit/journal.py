@@ -16,7 +16,8 @@ from nbtrain import events
 from nbtrain.checkpoints import contents, kept_states
 from nbtrain.checkpoints.kept_states import Kept, KeptStates
 from nbtrain.checkpoints.settings import Settings
-from nbtrain.engine import hosts
+from nbtrain.engine import digests, hosts
+from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.models.adapter import ModelGraph
 from nbtrain.engine.state import TrainState
@@ -48,12 +49,16 @@ class Stretch:
     devices: str
     edited: bool
     saved: bool
+    digest: str | None = None  # of the arrays before its first step
+    data: str | None = None  # the digest of an `Arrays`
 
     @classmethod
     def loads(cls, text: str) -> "Stretch | None":
         try:
             fields = json.loads(text)
-            return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+            return cls(
+                **{name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
+            )
         except (ValueError, KeyError, TypeError):
             return None
 
@@ -82,6 +87,7 @@ class Journal:
         self._unwritten: deque[Stretch] = deque()
         self._seen: Any = None  # the state at which the newest stretch began
         self._is_new_fit = self._has_moved = False
+        self._noted_programs = self._digested = 0
         self._credit, self._since, self._period = _CREDIT, 0.0, PERIOD
 
     @property
@@ -100,7 +106,9 @@ class Journal:
         position, self._options = self._live.value.position, options
         self._has_moved = options.feed.data is not self.data or not position or position.restored
         self._has_moved |= bool(self._unwritten)  # the last fit has made no step from there
+        self._has_moved |= self._stretch is not None and self._stretch.data != options.feed.digest
         self._is_new_fit, self._seen = True, None
+        self._noted_programs, self._digested = 0, self._live.value.counts.step
         self.data, self.lasting = options.feed.data, options.saving.at_end
         self._unwritten.clear()
 
@@ -109,7 +117,9 @@ class Journal:
         state, setup = self._live.value, self.setup()
         is_other, self._used = state.edited or setup is not self._used, setup
         if (self._is_new_fit or is_other) and self._seen != (seen := (state.revision, setup)):
-            self._seen, self._stretch = seen, self._begin_stretch(state, setup)
+            is_elsewhere = self._is_new_fit and (is_other or self._has_moved)
+            digest = digests.of_arrays(state.arrays()) if is_elsewhere else None
+            self._seen, self._stretch = seen, self._begin_stretch(state, setup, digest)
             if settled and (is_other or self._has_moved):
                 self._keep(state, first=True)
             self._is_new_fit = self._has_moved = False
@@ -117,12 +127,32 @@ class Journal:
             return False
         if settled:
             self._keep(state, first=False)
+            self.note_digest()
         return not settled
 
-    def after_chunk(self, chunk: events.Chunk) -> None:
+    def after_chunk(self, chunk: events.Chunk, trained: dict[ChunkProgram, int]) -> None:
+        """`trained` has the first step of each program that this fit has run."""
         self._since += chunk.seconds
         self._credit += 0 if hosts.several() else _SHARE * chunk.seconds
-        while self._unwritten and self._unwritten[0].step < chunk.step:
+        self.write_stretches(chunk.step)
+        if len(trained) > self._noted_programs:
+            for program, step in list(trained.items())[self._noted_programs :]:
+                if step <= chunk.step:
+                    self.handle.writer.add(
+                        records.NOTE, records.PROGRAMS, step, " ".join(program.digest)
+                    )
+                    self._noted_programs += 1
+
+    def note_digest(self) -> None:
+        """Of the state, if that is as a step of this fit has left it."""
+        state = self._live.value
+        if state.counts.step > self._digested and not state.edited:
+            self._digested, digest = state.counts.step, digests.of_arrays(state.arrays())
+            self.handle.writer.add(records.NOTE, records.DIGEST, state.counts.step, digest)
+
+    def write_stretches(self, last_step: int) -> None:
+        """Those that begin with this step or an earlier one."""
+        while self._unwritten and self._unwritten[0].step < last_step:
             stretch = self._unwritten.popleft()
             text = json.dumps(asdict(stretch))
             self.handle.writer.add(records.NOTE, records.JOURNAL, stretch.step + 1, text)
@@ -131,7 +161,7 @@ class Journal:
                 if kept.step >= stretch.step and kept.stretch not in known:
                     self.states.remove(kept)
 
-    def _begin_stretch(self, state: TrainState, setup: Setup) -> Stretch:
+    def _begin_stretch(self, state: TrainState, setup: Setup, digest: str | None) -> Stretch:
         schedule = self._options.schedule
         stretch = Stretch(
             id=hosts.from_first(lambda: os.urandom(4).hex()),
@@ -145,6 +175,8 @@ class Journal:
             devices=self._live.mesh.describe(),
             edited=state.edited and state.counts.step > 0,
             saved=self.handle.checkpoints.holds(state),
+            digest=digest,
+            data=self._options.feed.digest,
         )
         if self._unwritten and self._unwritten[-1].step == stretch.step:
             self._unwritten.pop()

@@ -17,7 +17,18 @@ from nbtrain.engine.step.steps import Step
 from nbtrain.fit.commands import CommandQueue, LoopStatus
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.pending import PendingChunk, PendingEvents
-from nbtrain.fit.reports import AtRest, Boundary, Busy, Next, Ordered, ReadyToSave, Report, Reports
+from nbtrain.fit.reports import (
+    AtRest,
+    Boundary,
+    Busy,
+    FirstStep,
+    Lost,
+    Next,
+    Ordered,
+    ReadyToSave,
+    Report,
+    Reports,
+)
 from nbtrain.fit.schedule import CHUNK_SECONDS, ChunkSizer, Sizers
 from nbtrain.tracking.orders import EVALUATE, PAUSE, UNPAUSE, Order
 
@@ -36,7 +47,7 @@ class Loop:
         self._pending = PendingEvents(executor, options, self.status)
         self._carry: dict[str, Any] = dict(self._live.value.sums.tensors)
         self._evaluated_at = self._stored_at = -1
-        self._evaluations_are_quick = self._complete = False
+        self._evaluations_are_quick = self._complete = self._has_begun = False
 
     def run(self) -> Reports:
         """It always ends with `End`. What went wrong is then in `status`."""
@@ -48,11 +59,12 @@ class Loop:
         with status:
             yield from self._wrap_up()
         self._feed.recover(signalled=bool(status.poll().signal))
-        at = status.divergence.at if status.divergence else self._at
-        # Weights that are still finite hold every update that was made, and the step says so.
-        if status.divergence and not status.device_failed and non_finite_weights(self._live.value):
-            self._live.update(counts=at)
-        yield events.End(**at.stamp(), status=status.name(self._complete))
+        if status.device_failed and not self._live.mesh.several_hosts:
+            yield from self._pending.salvage()
+            yield Lost()
+        elif status.divergence and status.divergence.is_fatal:
+            self._live.update(counts=status.divergence.at)
+        yield events.End(**self._at.stamp(), status=status.name(self._complete))
 
     def _train(self) -> Reports:
         while length := (yield from self._take_commands(self._next_length)):
@@ -78,7 +90,7 @@ class Loop:
     def _wrap_up(self) -> Reports:
         self._live.update(position=self._feed.position())
         yield from self._pending.drain()
-        if not self.status.broken:
+        if self.status.may_save:
             if self._stored_at != self._at.step > 0:
                 yield from self._pending.summaries(self._at, reset=False)
                 yield from self._pending.drain()
@@ -99,7 +111,7 @@ class Loop:
                 yield from self._obey(order)
             if rest and not status.broken:
                 yield AtRest(is_held=status.paused and length > 0 and not save)
-            if status.broken or not save:
+            if not (save and status.may_save):
                 continue
             if self._options.stop_on_nan and (names := non_finite_weights(self._live.value)):
                 status.diverge(self._at, f"{', '.join(names[:3])} is no longer finite")
@@ -140,6 +152,8 @@ class Loop:
                     if self._is_unplanned(batches.spec):
                         self._lead = batches.spec
                         break
+                    if not (self._has_begun or (yield from self._begin(batches.spec))):
+                        break
                     dispatch = yield from self._executor.run(step, feed, batches, self._carry, skip)
                     if not chunk.steps:
                         self._lead = batches.spec
@@ -149,8 +163,16 @@ class Loop:
                 elif feed.one_shot or self._schedule.steps_per_epoch is None:
                     break
                 else:
-                    feed.seek(feed.passes + 1, 0)
+                    feed.next_pass()
         return chunk
+
+    def _begin(self, spec: BatchSpec) -> Generator[Report, None, bool]:
+        """Whether the first step may be made. Up to here, a failure leaves the run as it was."""
+        yield from self._executor.prepare(self._options.steps.train, spec)
+        before = self.status.poll().error
+        yield FirstStep()
+        self._has_begun = self.status.poll().error is before
+        return self._has_begun
 
     def _is_unplanned(self, spec: BatchSpec) -> bool:
         """Whether such batches may take much longer than those that gave the chunk its length."""
@@ -169,7 +191,8 @@ class Loop:
             self._live.update(counts=at.next_epoch())
         self._complete = schedule.is_met(self._at)
         if pass_ended and not feed.one_shot:
-            feed.seek(feed.passes + 1, 0)
+            with self.status:  # the loader's `on_epoch_end` may fail, and the steps still count
+                feed.next_pass()
         elif pass_ended and not self._complete:
             total = self._total()
             goal = f"epoch {schedule.last_epoch}" if total is None else f"step {total}"

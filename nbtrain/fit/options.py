@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbtrain._checks import check_int, goal, one_of
+from nbtrain._checks import Default, check_int, goal, one_of
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.checkpoints.manager import SavePolicy
 from nbtrain.engine.data.feed import Feed
@@ -44,6 +44,7 @@ class FitOptions(TrainerOptions):
     steps_per_chunk: int | None = None
     stop_on_nan: bool = True
     guard: bool = False  # steps that are not finite are skipped
+    skipped_before: tuple[int, ...] = ()  # the run's latest steps that were skipped so
     saving: SavePolicy = field(default_factory=SavePolicy)
     display: str = "none"
     has_reader: bool = False  # `Trainer.events`
@@ -96,7 +97,7 @@ def fit_options(
     saving = SavePolicy(
         by_clock=given["save_every"] is None,
         at_end=saves,
-        keep=optional("keep"),
+        keep=None if isinstance(given["keep"], Default) else optional("keep") or 0,
         best=None if best is None else Goal(*goal("keep_best", best), "keep_best"),
     )
     feed = open_feed(data, live) if schedule.is_past(at) else feeds.find(data)

@@ -1,5 +1,6 @@
 """The loop's events while their values may still be on the device, and the reading of them."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from nbtrain.tracking import changes
 
 # The reading may lag by this much, so that the device has work while the host is held up.
 _LAG_SECONDS = 0.01
+SKIP_WINDOW = 100  # a fit has diverged once over half of so many steps were not finite
 
 
 @dataclass
@@ -45,6 +47,7 @@ class PendingEvents:
         self._options, self._status, self._sizer = options, status, ChunkSizer()
         self._queue: deque[tuple[int, float, Callable[[], Report]]] = deque()
         self._read_until = 0.0
+        self._skipped = deque(options.skipped_before, SKIP_WINDOW // 2 + 1)
 
     @property
     def is_empty(self) -> bool:
@@ -96,6 +99,14 @@ class PendingEvents:
                 event = self._queue.popleft()[2]()
                 self._read_until = self._clock()
                 yield event
+            if self._status.device_failed:
+                self._queue.clear()
+
+    def salvage(self) -> Reports:
+        """After an error of the device, the events of the steps before it."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            while self._queue:
+                yield self._queue.popleft()[2]()
 
     def _is_recent(self) -> bool:
         """Both by the clock, and by the work that was dispatched after the oldest event."""
@@ -121,13 +132,14 @@ class PendingEvents:
         seconds = max(self._clock() - max(chunk.began, self._read_until), 1e-9)
         first = chunk.dispatches[0].program  # its steps bear the time of the smaller ones too
         chunk.sizer.observe(sum(x.count for x in chunk.dispatches if x.program is first), seconds)
-        if options.stop_on_nan and (found := readout.first_divergence(options.steps.train.is_loss)):
-            index, name, replicas = found
-            if unseen := chunk.steps - index - 1:
-                at = Counts(at.step - unseen, at.epoch - (at.epoch_step == 0))
-            readout = readout.head(index + 1)
-            place = f" on replica {', '.join(map(str, replicas[:16]))}" if replicas else ""
-            self._status.diverge(at, f"{name} is {readout.per_step()[name][-1]}{place}")
+        watched = options.stop_on_nan and self._status.may_save
+        if watched and (found := self._first_failure(at.step - chunk.steps, chunk, readout)):
+            index, cause = found
+            unseen = chunk.steps - index - 1
+            failed = Counts(at.step - unseen, at.epoch - (at.epoch_step == 0)) if unseen else at
+            self._status.diverge(failed, cause)
+            if self._status.broken:
+                at, readout = failed, readout.head(index + 1)
         sums = results.add_tensors(results.add_means(state.sums, readout), chunk.dispatches)
         examples = int(readout.rows.sum())
         self._live.update(sums=sums, examples=state.examples + examples)
@@ -142,6 +154,22 @@ class PendingEvents:
             tensors=sums.reduced_tensors() | readout.each,
             per_step=frozenset(readout.each),
         )
+
+    def _first_failure(
+        self, before: int, chunk: PendingChunk, readout: results.Readout
+    ) -> tuple[int, str] | None:
+        """The index of the step at which the fit has diverged, and how."""
+        if found := readout.first_divergence(self._options.steps.train.is_loss):
+            index, name, replicas = found
+            place = f" on replica {', '.join(map(str, replicas[:16]))}" if replicas else ""
+            return index, f"{name} is {readout.per_step()[name][index]}{place}"
+        is_guarded = self._options.guard and not chunk.dispatches[0].discarded
+        for index in np.flatnonzero(readout.skipped).tolist() if is_guarded else ():
+            self._skipped.append(before + index + 1)
+            span = self._skipped[-1] - self._skipped[0] + 1
+            if len(self._skipped) == self._skipped.maxlen and span <= SKIP_WINDOW:
+                return index, f"{len(self._skipped)} of the last {span} steps were not finite"
+        return None
 
 
 def _skipped(at: Counts, chunk: PendingChunk) -> Skipped:

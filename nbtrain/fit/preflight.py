@@ -1,8 +1,11 @@
 """Before the first update: read one batch of everything, and trace the user's functions."""
 
 from nbtrain._checks import notice
+from nbtrain.engine.batch_nodes import column_orders
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.live import LiveState
+from nbtrain.engine.step import scaling
 from nbtrain.engine.step.steps import Step
 from nbtrain.fit.callbacks import Builtin, Callback, Outline
 from nbtrain.fit.options import FitOptions
@@ -26,6 +29,9 @@ def preflight(
 
     with handle.failing_early():
         executor.live.pull()
+        _take_column_orders(executor.live, options.feed)
+        if executor.live.value.lr_scale != 1:  # it may come from a checkpoint
+            scaling.check(executor.live.value.graph, executor.live.mesh)
         train = names(steps.train, options.feed)
         sets = {name: evaluation_names(feed) for name, feed in options.eval_feeds.items()}
     outline = Outline(train, sets, options.summarize is not None)
@@ -48,3 +54,11 @@ def preflight(
     # Before a callback, or another cell, can change what the user's functions read.
     if options.synchronous or options.background:
         executor.programs.trace_ahead(options.known_programs(executor.live.value.counts))
+
+
+def _take_column_orders(live: LiveState, feed: Feed) -> None:
+    """The first DataFrames that a run trains on give the order for all later ones."""
+    known, spec = live.value.columns, feed.spec()
+    if known is not None and spec is not None:
+        first = column_orders(spec.batch())
+        live.update(columns=known if known and live.value.counts.step else first)

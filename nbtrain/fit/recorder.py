@@ -11,12 +11,11 @@ from nbtrain._checks import MAX_TENSOR_BYTES, warn
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.reports import Busy, Changed, Report, Skipped, Summaries
-from nbtrain.tracking import changes, records
+from nbtrain.tracking import records
 from nbtrain.tracking.writer import RunWriter
 
 _FIGURES_PERIOD = 0.1
 _RATE_MEMORY = 3.0
-_SKIPS_BEFORE_WARNING = 100
 
 
 class Recorder:
@@ -31,7 +30,6 @@ class Recorder:
         self._mark = np.zeros(3)  # seconds without compilation, steps and examples, at that time
         self._recent = np.zeros(3)
         self._busy = Busy(None, 0.0)
-        self._skipped = range(0)  # the latest steps in a row that were not finite
 
     def record(self, report: Report) -> None:
         writer = self._writer
@@ -48,7 +46,6 @@ class Recorder:
                 writer.add_changes(step, changes)
             case Skipped(steps):
                 writer.add_skips(steps)
-                self._count_skips(steps)
             case Summaries(step, tensors, histograms):
                 self._store.tensors(records.TENSOR, "", step, tensors)
                 self._store.tensors(records.HISTOGRAM, "", step, histograms)
@@ -96,16 +93,6 @@ class Recorder:
         if time.monotonic() - self._figures_at > _FIGURES_PERIOD:
             self._figures(chunk.step, rates=True)
         self._writer.keep_up()
-
-    def _count_skips(self, steps: dict[int, str]) -> None:
-        for step in (step for step, why in steps.items() if why == changes.NON_FINITE):
-            row = self._skipped
-            self._skipped = range(row.start if row.stop == step else step, step + 1)
-            if len(self._skipped) == _SKIPS_BEFORE_WARNING:
-                warn(
-                    f"No step has been finite since step {row.start:,}, so nothing is learnt. "
-                    f"Stop the fit, and call trainer.explain({row.start})."
-                )
 
     def _reading(self, step: int) -> np.ndarray:
         return np.array([self._clock(), step, self._live.value.examples])

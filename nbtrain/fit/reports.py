@@ -45,6 +45,14 @@ class Next(NamedTuple):
     settled: bool
 
 
+class FirstStep(NamedTuple):
+    """All is ready for the fit's first step. After a `Fail` it is not made."""
+
+
+class Lost(NamedTuple):
+    """An error of the device has taken the state. Whoever can, puts another in its place."""
+
+
 class Boundary(NamedTuple):
     """A chunk, or with `last` the fit, is over. The loop takes its commands next."""
 
@@ -76,6 +84,8 @@ Report = (
     | Changed
     | Skipped
     | Next
+    | FirstStep
+    | Lost
     | Boundary
     | ReadyToSave
     | AtRest

@@ -9,6 +9,7 @@ from nbtrain.tracking.config import changed
 from nbtrain.tracking.data_files import open_rewind
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.metadata import Metadata
+from nbtrain.tracking.record_reader import warn_of_lost_records
 from nbtrain.tracking.source import RunSource
 
 
@@ -21,6 +22,7 @@ class RunSpec(NamedTuple):
 class Resumable(NamedTuple):
     folder: Folder
     checkpoint: str | None  # its folder's name
+    revision: list[str]  # the run's id, and its revision when the checkpoint was chosen
     new_in_config: dict[str, Any]  # the values that differ from the stored config's
     reminder: str  # of the functions that `Trainer.update` has replaced, which are not stored
 
@@ -30,7 +32,7 @@ def find_resumable(
 ) -> Resumable | None:
     """The run to go on with, if there is one. It raises if that cannot be."""
 
-    def find() -> tuple[str, str | None, dict[str, Any], str] | None:
+    def find() -> tuple[Any, ...] | None:
         if chosen and chosen.known.source != "trainer":
             raise ValueError(f"No Trainer has made {chosen.known.name!r}, so none can resume it.")
         folder = chosen.folder if chosen else catalog.newest(spec.root, spec.name, "trainer")
@@ -42,11 +44,13 @@ def find_resumable(
             ownership.check_config(manifest, spec.config)
         limit = open_rewind(folder, manifest.sizes)
         stored = CheckpointDirectory(folder).to_resume(manifest, limit)
+        warn_of_lost_records(folder, manifest)
         same = not spec.config or ownership.is_known(manifest, spec.config)
         new = {} if same else changed(manifest.config, spec.config)
         made = RunSource(folder, manifest).changes()
         reminder = _reminder(made, stored and stored.metadata)
-        return folder.location, stored and stored.name, new, reminder
+        revision = [manifest.id, manifest.revision]
+        return folder.location, stored and stored.name, revision, new, reminder
 
     found = hosts.from_first(find)
     return None if found is None else Resumable(locations.at(found[0]), *found[1:])

@@ -13,6 +13,8 @@ from nbtrain.engine.models import optimizer_state
 from nbtrain.engine.models.adapter import ModelAdapter, OptimizerSpec
 from nbtrain.engine.models.optimizer_state import Role
 from nbtrain.engine.models.optimizers import OptimizerError
+from nbtrain.engine.state import Latecomers, TrainState
+from nbtrain.engine.step import scaling
 from nbtrain.engine.step.steps import CustomStep, Steps, UserFunction
 from nbtrain.fit.run_handle import RunHandle
 from nbtrain.tracking import changes
@@ -51,14 +53,19 @@ class Updater:
         live, handle = self._live, self._handle
         self.check(update)
         config, steps = plain_config(update.config), self._new_steps(update)
-        hosts.from_first(handle.writer.check_owner)
+        handle.check()
         live.pull()
         adapter = None
         if update.remakes_optimizer:
             adapter = live.adapter.with_optimizer(update.optimizer, update.trainable, live.mesh)
         self._try_out(steps, adapter, in_a_fit=in_a_fit)
-        known = hosts.from_first(lambda: handle.open().manifest().config) if config else {}
-        handle.open()
+        scale = live.value.lr_scale if update.lr_scale is None else float(update.lr_scale)
+        if scale != 1 and (adapter is not None or live.value.lr_scale == 1):
+            scaling.check(
+                (live if adapter is None else LiveState(adapter, live.mesh)).value.graph, live.mesh
+            )
+        handle.take_up()
+        known = hosts.from_first(handle.config) if config else {}
 
         if adapter is not None:
             programs = ProgramSet(live, self._earlier)
@@ -163,6 +170,7 @@ class Updater:
         is_new, trained = update.optimizer is not None, _trained(live)
         if update.reset:
             live.switch(adapter, {})
+            live.update(latecomers=())
             live.note("reset", True)
         else:
             if (said := self._carry_over(adapter, is_new=is_new)) and live.value.counts.step:
@@ -186,6 +194,7 @@ class Updater:
         new = {k: role for k, role in self._roles().items() if not (is_new and role.is_hyperparam)}
         matches = optimizer_state.match(old, new)
         live.switch(adapter, {name: arrays[source] for name, source in matches.items()})
+        live.update(latecomers=_latecomers(live.value, new, matches))
         return _account(old, new, matches, is_new)
 
     def _roles(self) -> dict[str, Role]:
@@ -196,6 +205,33 @@ class Updater:
 
 def _trained(live: LiveState) -> set[str]:
     return {live.value.graph.names[i] for i in live.value.graph.trainable}
+
+
+def _latecomers(
+    state: TrainState, roles: dict[str, Role], matches: dict[str, str]
+) -> tuple[Latecomers, ...]:
+    """The earlier groups under their new names, and one for the parameters that join now."""
+    graph, arrays = state.graph, state.arrays()
+    trained = {graph.names[i] for i in graph.trainable}
+    renamed = {old: new for new, old in matches.items()} | {name: name for name in trained}
+    counts = optimizer_state.unseasoned(roles, matches)
+    counts = {name: own for name, own in counts.items() if hosts.to_numpy(arrays[name]).any()}
+    parameters = {parameter for own in counts.values() for parameter in own}
+    joining = [name for name, role in roles.items() if role.parameter in parameters]
+    joining += [k for k in graph.names if k in trained and _parameter(k) in parameters]
+    groups = [
+        Latecomers(
+            {renamed[k]: lag for k, lag in group.counts.items() if k in renamed},
+            [renamed[k] for k in group.arrays if k in renamed and renamed[k] not in joining],
+        )
+        for group in state.latecomers
+    ]
+    groups.append(Latecomers({k: int(hosts.to_numpy(arrays[k])) for k in counts}, joining))
+    return tuple(group for group in groups if group.counts and group.arrays)
+
+
+def _parameter(name: str) -> str:
+    return name.removeprefix("model.")
 
 
 def _name(function: Any) -> str:
@@ -218,12 +254,6 @@ def _account(
         risks += " A new schedule goes on from the old count, where it may be past its end."
     if is_new and any(role.field == "mini_step" for role in kept):
         risks += " If MultiSteps now takes fewer steps, it may drop the gradients that it holds."
-    counted = {role.kind for role in kept if role.field == "count"}
-    if any(role.parameter and role.kind in counted for role in fresh):
-        risks += (
-            " Zero moments under the old count make the first steps of those parameters several "
-            "times too large."
-        )
     way_out = " To start the state afresh, call trainer.update(reset=True)."
     return text + risks + way_out * bool(risks)
 

@@ -30,7 +30,7 @@ def advice(past: Past, trainer: Any) -> str:
         # Whatever goes wrong here, the user must hear of the divergence. explain raises it again.
         with contextlib.suppress(Exception, KeyboardInterrupt):
             if _is_quick(past, data, sign - starts[0]):
-                found = explain(past, data, None, trainer)._summary
+                found = explain(past, data, None, trainer, is_asked_for=False)._summary
                 if found.exact and found.lines:
                     is_named = bool(found.code) and found.place in found.sentence
                     said = [found.sentence, *[f"  {found.code}"] * is_named, found.advice]
@@ -39,6 +39,9 @@ def advice(past: Past, trainer: Any) -> str:
             way_on = after_an_edit(edit, lines)
             lead = f"{lines.preface().strip()} {way_on.advice}".strip()
             return _joined([f"T{way_on.cause[1:]}", lead], list(way_on.lines))
+        if past.history.first_of_too_many_skips():
+            lead = f"{lines.preface().strip()} To see why they began:".strip()
+            return _joined([lead], [lines.explain(sign)])
         lead = "To see why, and to go on without the batches that are not finite:"
         asking = [] if hosts.several() else [lines.explain(None)]
         way = [*asking, *lines.branch(None, skip=[changes.NON_FINITE])]
@@ -48,7 +51,8 @@ def advice(past: Past, trainer: Any) -> str:
 def _is_quick(past: Past, data: Rereader, steps: int) -> bool:
     """The probes compile about twice what a fit does, and a loader may have to be read again."""
     position, progress = past.live.value.position, past.history.manifest.progress
-    reading = 0 if isinstance(data.data, Arrays) or not position else position.batch
+    seeks = isinstance(data.data, Arrays) or not data.may_read
+    reading = 0 if seeks or not position else position.batch
     seconds = (steps + reading) * past.history.seconds_per_step
     seconds += 2 * progress.other_seconds.get("compiling", 0)
     is_small = kept_states.size(past.live.value) <= kept_states.MAX_BYTES

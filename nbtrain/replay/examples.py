@@ -26,14 +26,17 @@ class Outlier(NamedTuple):
 class Examples:
     """All rows here count in the batch. `losses` are each row's sum, if that is known."""
 
-    def __init__(self, batch: HostBatch, by_row: dict[str, np.ndarray], loss: str | None) -> None:
+    def __init__(
+        self, batch: HostBatch, by_row: dict[str, np.ndarray], loss: str | None, shows_data: bool
+    ) -> None:
         self.batch, self._by_row, self.count = batch, by_row, len(batch.rows)
         pairs = zip(batch.columns.names, batch.columns.arrays, strict=True)
-        self._columns = {name: x for name, x in pairs if x.shape[:1] == (self.count,)}
+        columns = {name: x for name, x in pairs if x.shape[:1] == (self.count,)}
+        self._columns = columns if shows_data else {}  # those that texts and tables may have
         self.loss, self.losses = loss, by_row[loss][:, 0] if loss else np.zeros(self.count)
         self._floats = {
             name: np.abs(x).reshape(self.count, -1)
-            for name, x in self._columns.items()
+            for name, x in columns.items()
             if x.size and x.dtype.kind not in "OUSMm" and jnp.issubdtype(x.dtype, jnp.inexact)
         }
 

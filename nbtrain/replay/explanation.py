@@ -2,7 +2,7 @@
 
 import contextlib
 import linecache
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -60,7 +60,10 @@ class Explanation:
         return view.html(self._summary)
 
 
-def explain(past: Past, data: Rereader, step: Any, trainer: Any) -> Explanation:
+def explain(
+    past: Past, data: Rereader, step: Any, trainer: Any, *, is_asked_for: bool = True
+) -> Explanation:
+    """Unless the user has asked for it, the run gets nothing of the data or the source."""
     history, sign = past.history, None
     if hosts.several():
         raise RuntimeError(
@@ -82,19 +85,16 @@ def explain(past: Past, data: Rereader, step: Any, trainer: Any) -> Explanation:
 
     def reach(replay: Replay) -> tuple[Attempt | None, Attempt, bool, str]:
         before, attempt = (locating.first_failure if sign else locating.approach)(replay, step)
-        _check_the_update(replay, attempt.step)
+        replay.confirm(attempt.step)
         return before, attempt, replay.is_exact, replay.caveat()
 
     replay, (before, attempt, exact, caveat) = most_exact(past, data, reach)
-    prober, lines = (
-        Prober(past.live.mesh, deep=past.earlier.deep),
-        remedy.Lines(past, data, trainer),
-    )
-    seen = Inspection(before, attempt, prober, history)
+    prober, lines = Prober(past.live.mesh), remedy.Lines(past, data, trainer)
+    seen = Inspection(before, attempt, prober, history, shows_data=is_asked_for)
     way = remedy.find(seen, replay, prober, lines) if exact else remedy.Remedy()
     examples = seen.examples.table(seen.order, prober.rows_of(attempt).each)
     summary = _summary(seen, examples, exact, caveat, way, lines.preface())
-    _store(past, summary)
+    _store(past, summary if is_asked_for else replace(summary, code=""))
     columns, mesh = attempt.batch.columns, past.live.mesh
     leaves = mesh.for_the_user(attempt.state.leaves)
     with jax.set_mesh(mesh.jax_mesh):
@@ -102,21 +102,13 @@ def explain(past: Past, data: Rereader, step: Any, trainer: Any) -> Explanation:
     return Explanation(
         step=attempt.step,
         exact=exact,
-        batch=as_given(columns.treedef.unflatten(columns.arrays)),
+        batch=as_given(columns.treedef.unflatten(columns.arrays), attempt.state.columns),
         examples=examples.reset_index(drop=True),
         layers=seen.layers,
         origin=seen.finding.origin if seen.finding and seen.finding.origin != Origin() else None,
         model=model,
         _summary=summary,
     )
-
-
-def _check_the_update(replay: Replay, step: int) -> None:
-    """A step's own metrics do not show its update. Those of the next step do."""
-    history = replay.past.history
-    if step < history.last and history.stretch_after(step) is history.stretch_after(step - 1):
-        replay.go_to(step, from_here=True)
-        replay.attempt()
 
 
 def _summary(
@@ -169,12 +161,10 @@ def _jumps(layers: pd.DataFrame, kind: str) -> list[list[str]]:
 
 
 def _store(past: Past, summary: Summary) -> None:
-    """A Trainer whose run another has taken over can still look at it."""
-    writer = past.handle.writer
-    with contextlib.suppress(RuntimeError):
-        writer.check_owner()
-        writer.add(records.NOTE, records.EXPLANATION, summary.step, summary.dumps())
-        writer.settle()
+    with contextlib.suppress(OSError):  # a read-only run can be explained too
+        past.handle.claim()
+        past.handle.writer.add(records.NOTE, records.EXPLANATION, summary.step, summary.dumps())
+        past.handle.writer.settle()
 
 
 def _thumbnail(array: np.ndarray) -> str:

@@ -11,15 +11,12 @@ from nbtrain.engine.state import TrainState
 from nbtrain.fit.journal import Journal, Setup
 from nbtrain.fit.run_handle import RunHandle
 from nbtrain.replay import locating
-from nbtrain.replay.borrowing import reachable
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Replay, most_exact
 from nbtrain.replay.rereading import Rereader
 from nbtrain.tracking import changes, records
-from nbtrain.tracking.config import with_flat
+from nbtrain.tracking.config import merged
 from nbtrain.tracking.reader import Cursor
-
-_KINDS = (records.SCALAR, records.REPLICAS, records.NOTE, *records.PICTURED)
 
 
 class Branch(NamedTuple):
@@ -53,20 +50,17 @@ def find(past: Past, data: Rereader, step: Any) -> Branch:
         else:
             replay.go_to(step)
             reached = replay.state
-            # The next step shows that the state and the functions are right. But its batch may
-            # be the one that the user has mended.
-            is_changed = any(x.step > step and x.name in changes.FUNCTIONS for x in history.changes)
-            is_sure = data.is_given and replay.has_shown_its_updates and not is_changed
-            if step < history.last and data.is_at_hand and not is_sure:
-                replay.attempt()
         at, settings = reached.counts.step, copy.copy(replay.setup.settings)
         settings.seed, settings.accumulate = replay.seed, getattr(replay.train, "microbatches", 1)
         made = tuple((x.name, x.value) for x in history.changes if x.step == at)
         stretch = history.stretch_after(at)
         edited = stretch is not None and stretch.step == at and stretch.edited
+        setup = replay.setup._replace(train=replay.train, settings=settings)
+        replay.lend()
+        replay.confirm(at)
         return Branch(
             reached._replace(changes=made, edited=edited),
-            replay.setup._replace(train=replay.train, settings=settings),
+            setup,
             _config_after(past, at),
             None if data.can_be_read_again else data.feed,
             replay.caveat(),
@@ -82,18 +76,19 @@ def inherit(
     parent, step = past.history.manifest, branch.state.counts.step
     if branch.caveat:
         warn(
-            f"The fork does not start from the state that the run had at step {step:,}: the "
+            f"The fork may not start from the state that the run had at step {step:,}: the "
             f"replay is not exact. {branch.caveat}"
         )
     if branch.feed is not None:
         handle.feeds.adopt(branch.feed)
-    handle.open()
+    handle.take_up()
     clock = [x for k, x in past.history.reader.notes(records.CLOCK).items() if k <= step][-1:]
     seconds, writer = float(sum(clock)), handle.writer
     writer.report(step=step, epoch=branch.state.counts.epoch, examples=branch.state.examples)
     writer.report(
         seconds=seconds, other_seconds={"in the parent": seconds}, devices=parent.progress.devices
     )
+    writer.set_fields(keep=parent.keep, columns=parent.columns)
     with past.history.reader.pinned():
         writer.inherit({"name": parent.name, "id": parent.id, "step": step}, _records(past, step))
     live.note(changes.FORK, parent.name + " (not exact)" * bool(branch.caveat))
@@ -104,7 +99,7 @@ def inherit(
 
 
 def _records(past: Past, step: int) -> Iterator[records.Record]:
-    for record in past.history.reader.since(Cursor(), _KINDS):
+    for record in past.history.reader.since(Cursor(), records.OF_A_HISTORY):
         if (earlier := record.steps <= step).any():
             yield record.where(earlier)
 
@@ -113,20 +108,4 @@ def _config_after(past: Past, step: int) -> dict[str, Any]:
     manifest = past.history.manifest
     made = [one for one in past.history.changes if one.name.startswith(changes.CONFIG)]
     own = {x.name.removeprefix(changes.CONFIG): x.value for x in made if x.step <= step}
-    return (
-        manifest.config if manifest.first_config is None else with_flat(manifest.first_config, own)
-    )
-
-
-def callbacks_for(past: Past, trainer: Any) -> tuple[Any, ...]:
-    """Those of the parent's last fit, but for any that would work on the parent."""
-    own = {id(trainer), id(past.live.adapter.model), id(past.live.adapter.optimizer)} - {id(None)}
-    given = (past.last_fit or {}).get("callbacks", ())
-    kept = tuple(one for one in given if not own & reachable(one, stop_at=own).keys())
-    if len(kept) < len(given):
-        warn(
-            "A callback of the last fit names the parent's Trainer, model or optimizer, so the "
-            "fork's fit() leaves it out. Have it use the trainer that it is called with, and pass "
-            "it in callbacks=."
-        )
-    return kept
+    return manifest.config if manifest.first_config is None else merged(manifest.first_config, own)

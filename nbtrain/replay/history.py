@@ -2,11 +2,12 @@
 
 import bisect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from nbtrain.fit.journal import Stretch
+from nbtrain.fit.pending import SKIP_WINDOW
 from nbtrain.tracking import changes, records, spikes
 from nbtrain.tracking.source import RunSource
 
@@ -15,7 +16,7 @@ _RUNAWAY = 10
 
 
 class History:
-    """It still has the steps that a resume has dropped, until training goes on."""
+    """A run's losses, changes and journal, with the steps that a restore has hidden."""
 
     def __init__(self, source: RunSource, is_loss: Callable[[str], bool]) -> None:
         self.reader, self.manifest = source.whole_reader(), source.manifest()
@@ -23,6 +24,10 @@ class History:
         self.stretches = list(filter(None, map(Stretch.loads, notes(records.JOURNAL).values())))
         self.changes = changes.listed(changes.by_step(notes(records.CHANGES)))
         self.skips: dict[int, str] = notes(records.SKIPS)
+        self.digests: dict[int, str] = notes(records.DIGEST)
+        self._programs = [
+            (step, *text.partition(" ")[::2]) for step, text in notes(records.PROGRAMS).items()
+        ]
         keys = filter(is_loss, self.reader.keys(records.SCALAR))
         found = [x for key in keys if (x := self.reader.series(records.SCALAR, key)) is not None]
         longest = max((len(one.steps) for one in found), default=0)
@@ -39,10 +44,31 @@ class History:
         return self.stretches[i - 1] if i else None
 
     def next_stop(self, step: int) -> float:
-        """The next step after which a stretch begins, or `lr_scale` changes."""
+        """The next step with a digest, or after which a stretch begins or `lr_scale` changes."""
         later = (x.step for x in self.changes if x.step > step and x.name == "lr_scale")
         i = bisect.bisect(self._firsts, step)
-        return min([next(later, math.inf), *self._firsts[i : i + 1]])
+        digested = min((k for k in self.digests if k > step), default=math.inf)
+        return min([next(later, math.inf), digested, *self._firsts[i : i + 1]])
+
+    def next_digest(self, step: int) -> int | None:
+        """The first step from this one on that has a digest, unless an edit lies between."""
+        found = min((k for k in self.digests if k >= step), default=-1)
+        is_edited = any(one.edited and step < one.step < found for one in self.stretches)
+        return None if found < 0 or is_edited else found
+
+    def has_trained_with(
+        self, programs: Iterable[tuple[str, str]], first: int, last: int
+    ) -> bool | None:
+        """Whether these steps were made with these programs, by the digests of their batches'
+        shapes and their own. None if the run has recorded no program for them."""
+        if not any(step <= first for step, *_ in self._programs):
+            return None
+        verdicts = []
+        for spec, digest in programs:
+            own = [(step, other) for step, its_spec, other in self._programs if its_spec == spec]
+            before = [other for step, other in own if step <= first][-1:]
+            verdicts += [x == digest for x in (*before, *(x for k, x in own if first < k <= last))]
+        return bool(verdicts) and all(verdicts)
 
     def lr_scale_after(self, step: int) -> float:
         made = [x.value for x in self.changes if x.step <= step and x.name == "lr_scale"]
@@ -74,6 +100,13 @@ class History:
         for series in self.losses:
             bad.update(series.steps[~np.isfinite(records.as_floats(series.values))].tolist())
         return min((k for k in bad if (k in self.skips) == skipped), default=None)
+
+    def first_of_too_many_skips(self) -> int | None:
+        """If the run has diverged by skipping too many steps, the first of those."""
+        skipped = [k for k, why in self.skips.items() if why == changes.NON_FINITE]
+        spans = zip(skipped, skipped[SKIP_WINDOW // 2 :], strict=False)
+        first = next((a for a, b in spans if b - a < SKIP_WINDOW), None)
+        return first if self.manifest.status == "diverged" else None
 
     def largest_spike(self) -> int | None:
         finder = spikes.SpikeFinder()

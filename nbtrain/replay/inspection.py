@@ -27,11 +27,20 @@ class Inspection:
     """`blamed` are the rows that stand out, counted in the batch. Often there are none."""
 
     def __init__(
-        self, before: Attempt | None, attempt: Attempt, prober: Prober, history: History
+        self,
+        before: Attempt | None,
+        attempt: Attempt,
+        prober: Prober,
+        history: History,
+        *,
+        shows_data: bool,
     ) -> None:
+        self.shows_data = shows_data
         self.attempt, self._before, self._prober = attempt, before, prober
         self._readings = readings = prober.read(attempt)
-        self.examples = examples = Examples(attempt.batch, readings.by_row, self._loss())
+        self.examples = examples = Examples(
+            attempt.batch, readings.by_row, self._loss(), shows_data
+        )
         self.finding, self.note = None, ""
         try:
             self.finding = None if attempt.is_finite else origin.find(attempt, prober)
@@ -46,7 +55,7 @@ class Inspection:
         if (
             blame.searched and set(blame.rows) != set(examples.order(blame.rows[:0])[:1])
         ) or is_unconfirmed:
-            self.examples = Examples(attempt.batch, {}, None)
+            self.examples = Examples(attempt.batch, {}, None, shows_data)
             self.note += " The loss does not follow the batch's rows, so they have no values here."
         self.order = self.examples.order(self.blamed)
 

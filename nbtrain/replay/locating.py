@@ -1,9 +1,10 @@
 """Which step a question is about, and the way to it."""
 
 from nbtrain._checks import check_int
+from nbtrain.engine.errors import UnreachableError
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.replay.past import Past
-from nbtrain.replay.replayer import Attempt, Replay, UnreachableError
+from nbtrain.replay.replayer import Attempt, Replay
 
 _DETOUR_SECONDS = 5.0  # that a look at the steps before may take
 
@@ -25,7 +26,7 @@ def last_step(past: Past) -> int:
 def first_sign_of_failure(past: Past) -> int | None:
     """A step by which a loss or a weight was not finite. The cause may lie earlier."""
     history = past.history
-    if (step := history.first_non_finite(skipped=False)) is not None:
+    if step := history.first_non_finite(skipped=False) or history.first_of_too_many_skips():
         return step
     failed = history.manifest.status == "diverged" or non_finite_weights(past.live.value)
     return history.last if failed and history.last else None
@@ -59,9 +60,9 @@ def _on_the_way(replay: Replay, step: int, goal: int) -> Attempt | None:
         return None
     try:
         replay.go_to(step - 1)
+        return replay.attempt()
     except UnreachableError:
         return None
-    return replay.attempt()
 
 
 def _first_with_bad_weights(replay: Replay, bad: int) -> int:

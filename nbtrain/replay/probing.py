@@ -10,7 +10,7 @@ import numpy as np
 from nbtrain.engine.mesh import MeshConfig, put
 from nbtrain.engine.step import probes
 from nbtrain.engine.step.metrics import Mean, Rows, Tensor
-from nbtrain.engine.step.steps import StepInput
+from nbtrain.engine.step.steps import Fixed, StepInput
 from nbtrain.engine.step.tracing import trace
 from nbtrain.replay import by_row
 from nbtrain.replay.replayer import Attempt
@@ -39,8 +39,8 @@ class Readings(NamedTuple):
 class Prober:
     """It compiles once for the steps that have one function and one shape of batch."""
 
-    def __init__(self, mesh: MeshConfig, *, deep: bool) -> None:
-        self.mesh, self.deep = mesh, deep
+    def __init__(self, mesh: MeshConfig) -> None:
+        self.mesh = mesh
         self._programs: dict[Any, Any] = {}
 
     def read(self, attempt: Attempt, sources: Any = None, column: str | None = None) -> Readings:
@@ -61,7 +61,7 @@ class Prober:
                     attempt.train, extra_probes=(probes.layers,), example_probe=by_row.example_probe
                 )
                 function = functools.partial(step, state.graph, self.rows_of(attempt))
-                traced = trace(function, state.leaves, given, deep=self.deep)
+                traced = trace(function, state.leaves, given)
                 self._programs[key] = jax.jit(
                     lambda *inputs: traced(*inputs)[1], out_shardings=self.mesh.replicated
                 )
@@ -93,7 +93,8 @@ class Prober:
         with jax.set_mesh(self.mesh.jax_mesh):
             batch = self._programs[spec](stack, pool, np.int32(start))
         scale = np.array(state.lr_scale, jax.dtypes.canonicalize_dtype(float))
-        return StepInput(batch, state.key, np.int32(state.counts.step), np.int32(0), scale)
+        step, number = np.int32(state.counts.step), np.int32(0)
+        return StepInput(batch, state.key, step, number, scale, Fixed.of(state))
 
 
 def _mean(measure: Mean) -> float:

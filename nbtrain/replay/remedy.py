@@ -1,5 +1,6 @@
 """What to do about a step: a bad batch, a rate that is too high and faulty code differ in that."""
 
+import itertools
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtrain.checkpoints import contents
 from nbtrain.engine.data.arrays import Arrays
+from nbtrain.engine.errors import UnreachableError
+from nbtrain.engine.step import scaling
 from nbtrain.engine.step.steps import CustomStep
 from nbtrain.fit.advice import name_of
 from nbtrain.fit.options import skips
@@ -15,7 +19,7 @@ from nbtrain.replay import locating
 from nbtrain.replay.inspection import Inspection
 from nbtrain.replay.past import Past
 from nbtrain.replay.probing import Prober
-from nbtrain.replay.replayer import Replay, UnreachableError
+from nbtrain.replay.replayer import Replay
 from nbtrain.replay.rereading import Rereader
 from nbtrain.tracking import changes
 from nbtrain.views import environment
@@ -45,10 +49,9 @@ class Lines:
         self._trainer, self._name = own_name or "trainer", name_of(data.data) or spare
         self._fork = "branch" if own_name == "fixed" else "fixed"
         self._is_new_process = own_name is None
-        self._is_fresh = not data.can_be_read_again
-        self._needs_data = (
-            own_name is None or past.last_fit is None or data.is_given or self._is_fresh
-        )
+        self._is_fresh = isinstance(data.data, Iterator)
+        is_known = own_name is not None and past.last_fit is not None
+        self._needs_data = not is_known or data.is_given or not data.may_read
 
     def preface(self) -> str:
         name = self._past.history.manifest.name
@@ -97,7 +100,8 @@ def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Reme
     """It may move the replay."""
     step, history, finding = seen.attempt.step, replay.past.history, seen.finding
     onset, is_finite = history.onset(step), seen.attempt.is_finite
-    if step in history.skips:
+    has_given_up = step == history.first_of_too_many_skips()
+    if step in history.skips and not has_given_up:
         return Remedy("The run has skipped this step, so it made no update.")
     is_input = finding is not None and finding.origin.column
     if not is_input and (edit := history.harmful_edit(step)) is not None:
@@ -108,6 +112,12 @@ def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Reme
     if raised is not None and (undone := _with_the_earlier_rate(seen, *raised, replay, lines)):
         return undone
     if finding is not None and (is_input or (len(seen.blamed) and onset is None)):
+        if any(k < step and k not in history.skips for k in _steps_with_the_rows(seen, replay)):
+            return _without_the_rows(seen, replay, lines)
+        if has_given_up:
+            return Remedy(
+                "Too many batches are like this one to skip them. Mend the data or the code."
+            )
         advice = "To go on without such batches, or after mending the data:"
         if not is_input:
             advice = "To go on without such batches, if you do not mend that line:"
@@ -175,7 +185,8 @@ def _after_a_runaway(
     if not replay.data.can_be_read_again:
         return Remedy(f"The cause lies earlier: {began}. Ask there:", [lines.explain(onset)])
     try:
-        first = Inspection(*locating.approach(replay, onset), prober, replay.past.history)
+        attempts = locating.approach(replay, onset)
+        first = Inspection(*attempts, prober, replay.past.history, shows_data=seen.shows_data)
     except UnreachableError:
         return Remedy(f"The cause lies earlier: {began}.")
     if replay.is_exact and (
@@ -187,28 +198,48 @@ def _after_a_runaway(
 
 
 def _without_the_rows(seen: Inspection, replay: Replay, lines: Lines) -> Remedy:
-    step, data = seen.attempt.step, replay.data.data
-    last = replay.past.history.manifest.progress.total_steps or step
-    later = list(_later_steps(seen, data, last)) if isinstance(data, Arrays) else []
+    """The fork goes back to before the rows' first update, which may have done harm unseen."""
+    step, skips = seen.attempt.step, replay.past.history.skips
+    steps = sorted({step, *_steps_with_the_rows(seen, replay)})
+    first = min(k for k in steps if k == step or k not in skips)
+    steps = [k for k in steps if k >= first]
     advice = "To go on without that batch, and the later ones with such a row:"
-    if not isinstance(data, Arrays) or len(later) > _MAX_LISTED:
-        advice, later = (
-            "A row comes again in each pass, so best mend the data. To go on without this batch:",
-            [],
+    if not isinstance(replay.data.data, Arrays) or len(steps) > _MAX_LISTED:
+        advice = (
+            "A row comes again in each pass, so best mend the data. To go on without this batch:"
         )
-    elif not later:
+        if first < step:
+            advice = f"That row has been trained on since step {first:,}. Mend the data, and then:"
+        steps = [step] * (first == step)
+    elif first < step:
+        advice = f"Such a row was first trained on at step {first:,}. To go on without its batches:"
+    elif len(steps) == 1:
         advice = "To go on without that batch:"
-    return Remedy(advice, lines.branch(step - 1, skip=[step, *later]))
+    guard = [changes.NON_FINITE] * (not seen.attempt.is_finite)
+    return Remedy(advice, lines.branch(first - 1, skip=[*steps, *guard]))
 
 
-def _later_steps(seen: Inspection, data: Arrays, last: int) -> Iterator[int]:
-    batch = seen.attempt.batch
-    before = seen.attempt.step - 1 - batch.position.batch  # the step before this pass
-    for later in range(1, min(_MAX_LISTED + 2, -((before - last) // len(data)))):
-        order = data._order(batch.position.passes + later)
-        places = np.flatnonzero(np.isin(order, batch.rows[seen.blamed])) // data._batch_size
-        steps = before + later * len(data) + 1 + np.unique(places[places < len(data)])
-        yield from steps[steps <= last].tolist()
+def _steps_with_the_rows(seen: Inspection, replay: Replay) -> Iterator[int]:
+    """In order, the steps whose batches hold a blamed row of an `Arrays`, up to a few too many."""
+    history, batch, feed = replay.past.history, seen.attempt.batch, replay.data.feed
+    if feed is None or (data := feed.arrays) is None:
+        return
+    end = max(history.manifest.progress.total_steps or 0, seen.attempt.step)
+    starts = [(x.step, contents.position_of(x.position), x.data) for x in history.stretches]
+    starts = starts or [(seen.attempt.step - 1, batch.position, None)]
+    found = 0
+    for (step, at, digest), (last, *_) in itertools.pairwise([*starts, (end, None, None)]):
+        if at is None or at.arrays != batch.position.arrays or digest not in (None, feed.digest):
+            continue
+        for number, before in enumerate(range(step - at.batch, last, len(data)), at.passes):
+            places = np.isin(data._order(number), batch.rows[seen.blamed]).nonzero()[0]
+            batches = np.unique(places // data._batch_size)
+            own = [
+                k for k in (before + 1 + batches[batches < len(data)]).tolist() if step < k <= last
+            ]
+            yield from own
+            if (found := found + len(own)) > 2 * _MAX_LISTED:
+                return
 
 
 def _lower_rate(seen: Inspection, onset: int, sign: str, replay: Replay, lines: Lines) -> Remedy:
@@ -218,6 +249,9 @@ def _lower_rate(seen: Inspection, onset: int, sign: str, replay: Replay, lines: 
     if isinstance(seen.attempt.train, CustomStep):
         advice = "Lower the rate in step_fn, or in the fork's own optimizer, before its fit:"
         return Remedy(advice, lines.branch(start, _new_function(seen)), cause)
+    if not _has_a_scale(seen, replay):
+        advice = "Make the `optimizer` again with a lower rate, and then:"
+        return Remedy(advice, lines.branch(start, "optimizer=optimizer"), cause)
     scale, last = _try_rates(seen, replay, start)
     if scale is None:
         advice = "No row stands out there, and no lower rate has helped. Mend the code, and then:"
@@ -238,17 +272,22 @@ def _try_rates(
     failed, level = seen.attempt.step, history.calm_level(start + 2)
     last = failed + max(_TRIAL_STEPS, failed - start)
     affordable = (last - start) * history.seconds_per_step < _TRIAL_SECONDS
-    has_rate = not isinstance(seen.attempt.train, CustomStep)
-    if not (replay.data.can_be_read_again and affordable and has_rate):
+    if not (replay.data.can_be_read_again and affordable and _has_a_scale(seen, replay)):
         return scales[0], None
     try:
         replay.go_to(start)
+        for scale in scales:
+            if time.monotonic() > deadline:
+                return scale, None
+            losses = np.concatenate([chunk.metrics["loss"] for chunk in replay.trial(scale, last)])
+            if np.isfinite(losses).all() and np.median(losses[-10:]) <= level:
+                return scale, last
     except UnreachableError:
         return scales[0], None
-    for scale in scales:
-        if time.monotonic() > deadline:
-            return scale, None
-        losses = np.concatenate([chunk.metrics["loss"] for chunk in replay.trial(scale, last)])
-        if np.isfinite(losses).all() and np.median(losses[-10:]) <= level:
-            return scale, last
     return None, None
+
+
+def _has_a_scale(seen: Inspection, replay: Replay) -> bool:
+    if isinstance(seen.attempt.train, CustomStep):
+        return False
+    return not scaling.tracks_the_weights(seen.attempt.state.graph, replay.past.live.mesh)

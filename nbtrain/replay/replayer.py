@@ -1,5 +1,6 @@
 """Computing steps again with the programs that made them, and checking them against the record."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,11 +11,12 @@ import numpy as np
 from nbtrain import events
 from nbtrain.checkpoints import contents
 from nbtrain.checkpoints.contents import MismatchError
-from nbtrain.engine import hosts
+from nbtrain.engine import digests
 from nbtrain.engine.data.spec import BatchSlice
+from nbtrain.engine.errors import UnreachableError
 from nbtrain.engine.execute import results
 from nbtrain.engine.execute.executor import Executor
-from nbtrain.engine.execute.program_set import EDITED, EarlierCalls
+from nbtrain.engine.execute.program_set import EDITED
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Counts, TrainState
@@ -26,14 +28,10 @@ from nbtrain.fit.options import FitOptions
 from nbtrain.fit.schedule import ChunkSizer, Schedule, Sizers
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import HostBatch, Rereader
-from nbtrain.tracking import changes
+from nbtrain.tracking import changes, records
 
 T = TypeVar("T")
 _OF_CODE = ("optimizer", "trainable", "loss_fn", EDITED[0])
-
-
-class UnreachableError(ValueError):
-    """No state that is left leads to a step."""
 
 
 class Attempt(NamedTuple):
@@ -61,6 +59,9 @@ class Replay:
         self._sizers = Sizers(ChunkSizer)
         self._first, self._parted = 0, list[int]()
         self._doubts: dict[str, None] = {}
+        self._other_state: int | None = None  # the first step whose digest differs
+        # Since a digest last agreed, it has made steps that are not known to be the run's own.
+        self._is_unconfirmed = self._is_unrecorded = False
 
     @property
     def state(self) -> TrainState:
@@ -68,16 +69,17 @@ class Replay:
 
     @property
     def is_exact(self) -> bool:
-        return not (self._parted or self._doubts)
-
-    @property
-    def has_shown_its_updates(self) -> bool:
-        """Whether some step's metrics have confirmed an update that the replay has made."""
-        return self.state.counts.step - self._first > 1
+        """As far as it has come. Only after `confirm` is that final."""
+        return not (self._parted or self._doubts) and self._other_state is None
 
     def caveat(self) -> str:
         """Why it is not exact, in sentences."""
         reasons = list(self._doubts)
+        if self._other_state is not None and not self._parted:
+            reasons.append(
+                f"Its metrics agree, but its state after step {self._other_state:,} is not the "
+                "run's: the code or the data are not what they were."
+            )
         if not self._parted:
             return " ".join(reasons)
         later = [x for x in self._history.changes if x.step > self._first and x.name in _OF_CODE]
@@ -90,6 +92,10 @@ class Replay:
         return " ".join(
             [f"Its values part from the recorded ones at step {min(self._parted):,}.", *reasons]
         )
+
+    def lend(self) -> None:
+        """The caller may keep the current state's arrays."""
+        self._live.lend()
 
     def seconds_to(self, step: int) -> float:
         """About how long `go_to` would take."""
@@ -108,7 +114,32 @@ class Replay:
         while (at := self.state.counts.step) < step:
             for chunk in self.run(int(min(step, self._history.next_stop(at)))):
                 self._check(chunk.step, chunk.metrics, chunk.replicas)
+            self._check_the_state(at + 1)
             self._enter()
+
+    def confirm(self, step: int) -> None:
+        """Settle whether the steps up to this one are the run's. It may move the replay.
+
+        Metrics do not show all of a state. Equal programs on equal data need no more proof. Else
+        the replay goes on to the next digest, and in a run without digests, by one step.
+        """
+        history = self._history
+        if not self.is_exact or not (self._is_unconfirmed or self._is_unrecorded):
+            return
+        with contextlib.suppress(UnreachableError):
+            if self._is_unconfirmed:
+                if self.data.can_be_read_again and (digested := history.next_digest(step)):
+                    self.go_to(digested, from_here=True)
+            elif step < history.last and history.stretch_after(step) is history.stretch_after(
+                max(0, step - 1)
+            ):
+                self.go_to(step, from_here=True)
+                self.attempt()
+        if self.is_exact and self._is_unconfirmed:
+            self._doubt(
+                "The code or the start is not what it was, and the run has no later state within "
+                "reach by which to tell whether that matters."
+            )
 
     def attempt(self) -> Attempt:
         """The next step."""
@@ -121,7 +152,8 @@ class Replay:
         readout = results.read([self._executor.dispatch(program, batches, 0, {}, False)])
         failed = readout.first_divergence(self.train.is_loss) or readout.skipped.any()
         is_finite = not failed and not non_finite_weights(live.value)
-        self._check_the_last_update(live.value)
+        if self._history.skips.get(step) != changes.LISTED:
+            self._check_the_state(step)
         live.assign(state)
         with np.errstate(all="ignore"):
             self._check(step, readout.per_step(), readout.per_step_and_replica())
@@ -149,13 +181,14 @@ class Replay:
 
     def trial(self, lr_scale: float, last: int) -> list[events.Chunk]:
         """The steps up to `last` at another rate. Afterwards the replay is where it was."""
-        state = self.state
+        state, doubts = self.state, dict(self._doubts)
         self._live.lend()
         self._live.update(lr_scale=lr_scale)
         try:
             return list(self.run(last))
         finally:
             self._live.assign(state)
+            self._doubts = doubts
 
     def _start(self, step: int) -> None:
         at = self.state.counts.step if self._executor and self.state.counts.step <= step else -1
@@ -168,7 +201,8 @@ class Replay:
             except (MismatchError, OSError) as error:
                 misfit |= isinstance(error, MismatchError)
                 continue
-            self._first, self._parted, self._doubts = start.step, [], {}
+            self._first, self._parted, self._doubts, self._other_state = start.step, [], {}, None
+            self._is_unconfirmed = self._is_unrecorded = False
             self._take(state, stretch)
             self._entered = stretch if start.has_begun else None
             return
@@ -188,6 +222,8 @@ class Replay:
             counts = Counts(step, stretch.epoch, stretch.epoch_step)
             position = contents.position_of(stretch.position)
             self._take(self.state._replace(counts=counts, position=position), stretch)
+            if stretch.digest is not None:
+                self._is_unconfirmed = digests.of_arrays(self.state.arrays()) != stretch.digest
         self._entered = stretch
         self._live.update(lr_scale=self._history.lr_scale_after(step))
 
@@ -209,8 +245,7 @@ class Replay:
             leaves = [arrays[name] for name in setup.graph.names]
             self._live = LiveState.of(TrainState(setup.graph, leaves, None), mesh, made.seed)
             self._made_for = wanted
-            earlier = EarlierCalls(deep=self.past.earlier.deep)
-            self._executor = Executor(self._live, earlier, guard=wanted[-1])
+            self._executor = Executor(self._live, guard=wanted[-1])
             self.setup, self.train, self.seed = setup, setup.train, made.seed
             if isinstance(setup.train, TrainStep):
                 self.train = replace(setup.train, microbatches=made.accumulate)
@@ -218,7 +253,7 @@ class Replay:
         state = state._replace(graph=own.graph, leaves=own.leaves, key=own.key).with_arrays(
             state.arrays()
         )
-        self._live.assign(state._replace(written=own.written))
+        self._live.assign(state._replace(written=own.written, columns=self.past.live.value.columns))
 
     def _setup_of(self, stretch: Stretch | None) -> Setup:
         return self.past.journal.setups.get(stretch.id if stretch else "", self._guess)
@@ -226,23 +261,22 @@ class Replay:
     def _check(self, last: int, metrics: Any, replicas: Any) -> None:
         if (step := self._history.first_difference(last, metrics, replicas)) is not None:
             self._parted.append(step)
-        if not metrics.keys() & self._history.manifest.summary.keys() and not self._history.losses:
-            self._doubt("The run has recorded no metric to compare it with.")
+        if not metrics.keys() & set(self._history.reader.keys(records.SCALAR)):
+            self._is_unconfirmed = True
 
-    def _check_the_last_update(self, made: TrainState) -> None:
-        """No later step's metrics show it, but the Trainer may still hold its result."""
-        own, step = self.past.live.value, made.counts.step
-        is_known = (
-            own.counts.step == step and not own.edited and own.graph.names == made.graph.names
-        )
-        if (
-            is_known
-            and step not in self._history.skips
-            and self._history.manifest.status != "diverged"
-        ):
-            pairs = ((made.leaves[i], own.leaves[i]) for i in own.graph.trainable)
-            if any(hosts.to_numpy(a).tobytes() != hosts.to_numpy(b).tobytes() for a, b in pairs):
-                self._parted.append(step)
+    def _check_the_state(self, first: int) -> None:
+        """The steps from `first` on have just been made."""
+        assert self._executor is not None
+        step, history = self.state.counts.step, self._history
+        programs = (program.digest for program in self._executor.trained)
+        is_same = history.has_trained_with(programs, first, step)
+        self._is_unrecorded |= is_same is None
+        self._is_unconfirmed |= is_same is False
+        if step in history.digests:
+            if digests.of_arrays(self.state.arrays()) == history.digests[step]:
+                self._is_unconfirmed = self._is_unrecorded = False
+            elif self._other_state is None:
+                self._other_state = step
 
     def _doubt(self, reason: str) -> None:
         if len(self._doubts) < 3:

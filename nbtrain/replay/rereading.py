@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrain.engine.data.arrays import Arrays
+from nbtrain.engine.data import sources
 from nbtrain.engine.data.batches import Columns
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.position import label, open_feed
 from nbtrain.engine.data.spec import BatchSlice
+from nbtrain.engine.errors import UnreachableError
 from nbtrain.engine.state import DataPosition, TrainState
 from nbtrain.replay.borrowing import borrowed
 from nbtrain.replay.past import Past
@@ -25,16 +26,20 @@ class HostBatch(NamedTuple):
 
 
 class Rereader:
-    """It opens the data only when a batch is needed. `doubts` say why it is not the run's."""
+    """Gives a replay its batches. `doubts` say why they are not the run's.
+
+    Unasked, it reads only data that bears it, and else takes the batches that are still held.
+    """
 
     def __init__(self, past: Past, data: Any, is_given: bool) -> None:
         self.data, self.is_given, self._past = data, is_given, past
         self.doubts: dict[str, None] = {}
         self.feed: Feed | None = None
-        self.can_be_read_again = not isinstance(data, Iterator)
-        self.is_at_hand = data is not None and (
-            self.can_be_read_again or data is not past.journal.data
-        )
+        is_used_up = isinstance(data, Iterator) and data is past.journal.data
+        self.may_read = (is_given and not is_used_up) or sources.bears_rereading(data)
+        self._held = None if self.may_read else past.handle.feeds.held_of(data)
+        self.is_at_hand = self.may_read or self._held is not None
+        self.can_be_read_again = not (self.may_read and isinstance(data, Iterator))
 
     def at(self, state: TrainState) -> Feed:
         """A feed at the state's position."""
@@ -43,11 +48,24 @@ class Rereader:
         arrays, length = feed.identity
         self.doubts = {}
         is_other = at.arrays != arrays or (None not in (at.length, length) and at.length != length)
-        if is_other and state.position is not None:
+        stretch = self._past.history.stretch_after(state.counts.step)
+        if self._held is not None:
+            feed.identity = at.arrays, at.length
+            if at.arrays is not None:
+                raise UnreachableError(
+                    f"The steps after {state.counts.step:,} were trained on "
+                    f"{label(at.arrays, at.length)}. Pass that as data=."
+                )
+        elif is_other and state.position is not None:
             self.doubts[
                 f"The steps after {state.counts.step:,} were trained on "
                 f"{label(at.arrays, at.length)}, and this is {label(arrays, length)}. Pass the "
                 "former as data=."
+            ] = None
+        elif stretch is not None and stretch.data not in (None, feed.digest):
+            self.doubts[
+                f"The values in the Arrays have changed since step {stretch.step + 1:,} was "
+                "trained. Pass the data as it was then, as data=."
             ] = None
         if feed.one_shot and not is_new:
             while feed.index < at.batch and (batches := feed.peek(at.batch - feed.index)):
@@ -60,7 +78,7 @@ class Rereader:
     def next_slice(self, state: TrainState) -> BatchSlice:
         feed = self.at(state)
         if feed.spec() is None and not feed.one_shot:
-            feed.seek(feed.passes + 1, 0)
+            feed.next_pass()
         if (batches := feed.peek(1)) is None:
             raise self.ran_dry(state)
         return batches
@@ -69,8 +87,8 @@ class Rereader:
         """That of `next_slice`. A loader may reuse its buffers, so it is a copy."""
         feed = self.feed
         assert feed is not None
-        if isinstance(data := self.data, Arrays):
-            first, own = feed.index * data._batch_size, data._columns
+        if (data := feed.arrays) is not None:
+            first, own = feed.index * data._batch_size, data._contents.columns
             rows = data._order(feed.passes)[first : first + data._batch_size]
         else:
             own, rows = Columns.of(feed.last_read), None
@@ -80,23 +98,23 @@ class Rereader:
         return HostBatch(Columns(own.names, arrays, own.treedef), rows, feed.position())
 
     def ran_dry(self, state: TrainState) -> ValueError:
-        return ValueError(
+        return UnreachableError(
             f"The data ended after step {state.counts.step:,} of the replay. Pass the data that "
             "the run was trained on, from its beginning, as data=."
         )
 
     def _open(self) -> Feed:
         if self.data is None:
-            raise ValueError(
+            raise UnreachableError(
                 "A replay reads the training data again, and this Trainer has had no fit. Pass the "
                 "data as data=."
             )
         if not self.is_at_hand:
-            raise ValueError(
-                "A replay reads the training data again, and that is an iterator that can be read "
-                "once. Make a fresh one, which starts from its beginning, and pass it as data=."
+            raise UnreachableError(
+                "A replay reads the training data again, which could change data of this kind. "
+                "Make a fresh one, which starts from its beginning, and pass it as data=."
             )
-        feed = open_feed(self.data, self._past.live)
+        feed = open_feed(self._held or self.data, self._past.live)
         feed.sets_epochs = True
         return feed
 
@@ -104,5 +122,10 @@ class Rereader:
 @contextlib.contextmanager
 def rereading(past: Past, given: Any) -> Iterator[Rereader]:
     """`given`, or else the last fit's data. A loader is left as it was found."""
-    with borrowed(past.journal.data if given is None else given) as data:
+    data = past.journal.data if given is None else given
+    with (
+        borrowed(data)
+        if given is not None or sources.bears_rereading(data)
+        else contextlib.nullcontext(data) as data
+    ):
         yield Rereader(past, data, given is not None)

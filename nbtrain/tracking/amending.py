@@ -16,8 +16,6 @@ from nbtrain.tracking.source import RunSource
 class Amendment:
     """The run keeps its status. Each change holds the folder's lock, so processes take turns."""
 
-    may_go_back = False
-
     def __init__(self, source: RunSource) -> None:
         self._source = source
 
@@ -32,6 +30,13 @@ class Amendment:
             if step is None:
                 self._check_no_curve_ends(values, writer)
             writer.log(values, writer.last_step() if step is None else step)
+
+    def rewind(self, step: int) -> None:
+        known = self._source.known
+        way = f"Call it on nbtrain.track({known.base_name!r}, resume=True)."
+        if known.source != "track":
+            way = "A Trainer goes back with trainer.restore(step)."
+        raise RuntimeError(f"rewind is for a loop that is writing its run under track. {way}")
 
     def merge_config(self, config: dict[str, Any]) -> None:
         with self._writing("added to") as writer:

@@ -77,12 +77,18 @@ def read(folder: Folder) -> Manifest | None:
     stamps = [int(match[1]) for match in map(_OWN_EVENT_FILE.fullmatch, names) if match]
     files = data_files.listed(folder) if "data" in names else []
     emptied = data == b"" and names.keys() <= _OWN_NAMES
-    if not (files or emptied):
+    if not (emptied or (files and (stamps or _has_records(folder, files)))):
         return None
     warn(f"{where} is damaged or missing: the config and status are lost.")
     created = min(stamps) + 0.999 if stamps else time.time()
-    version = 2 if any(file.is_parquet for file in files) else 1
-    return Manifest(folder.name, _split(folder.name)[0], version, created=created, status="crashed")
+    return Manifest(folder.name, _split(folder.name)[0], created=created, status="crashed")
+
+
+def _has_records(folder: Folder, files: list[data_files.DataFile]) -> bool:
+    """A run's numbers start low, so a few files tell, however many a data set has."""
+    from nbtrain.tracking.record_reader import is_ours  # listing runs does without numpy
+
+    return any(is_ours(folder, file) for file in files[:3])
 
 
 def event_files(folder: Folder) -> dict[str, int]:

@@ -9,10 +9,13 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections import UserString
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, ValuesView
 from typing import Any
 
 from nbtrain._checks import MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES
+
+_TEXTS = str, bytes, bytearray, UserString
 
 
 def plain_config(config: Any) -> dict[str, Any]:
@@ -24,17 +27,6 @@ def plain_config(config: Any) -> dict[str, Any]:
             f"not {given!r:.60}. For example: config={{'lr': 1e-3}}."
         )
     return dict(_Converter().convert(config, ()))
-
-
-def with_names(value: Any) -> Any:
-    """A wrapped function, such as `nnx.relu`, by its name. In a plain config it is its type's text,
-    which runs have stored since the first release."""
-    if isinstance(value, dict):
-        return {key: with_names(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return list(map(with_names, value))
-    name = getattr(value, "__name__", None) if callable(value) else None
-    return name if isinstance(name, str) else value
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -51,19 +43,35 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Dicts within them are merged too."""
-    both = [key for key in new if isinstance(old.get(key), dict) and isinstance(new[key], dict)]
-    return old | new | {key: merged(old[key], new[key]) for key in both}
+    """`old` with the settings of `new`. Either may spell a nested key as `"optimizer.lr"`."""
+    for path, value in _paths(new):
+        old = _with(old, _spelt_as_in(old, path), value)
+    return old
 
 
-def with_flat(config: dict[str, Any], flat: Mapping[str, Any]) -> dict[str, Any]:
-    """With other values for some of the keys that `flatten` gives, or for new ones."""
-    for key, value in flat.items():
-        head, _, rest = key.partition(".")
-        if key not in config and rest and isinstance(inner := config.get(head, {}), dict):
-            key, value = head, with_flat(inner, {rest: value})
-        config = config | {key: value}
-    return config
+def _paths(config: dict[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in config.items():
+        inner = _paths(value) if isinstance(value, dict) and value else [((), value)]
+        yield from (((key, *path), leaf) for path, leaf in inner)
+
+
+def _spelt_as_in(config: dict[str, Any], path: tuple[str, ...]) -> tuple[str, ...]:
+    """The keys under which `config` has this setting, or has the dict that it belongs in."""
+    name = ".".join(path)
+    if name in config:
+        return (name,)
+    for key, value in config.items():
+        if isinstance(value, dict) and name.startswith(f"{key}."):
+            rest = path[1:] if path[0] == key else (name.removeprefix(f"{key}."),)
+            return key, *_spelt_as_in(value, rest)
+    return path
+
+
+def _with(config: Any, path: tuple[str, ...], value: Any) -> Any:
+    if not path:
+        return config if value == {} and isinstance(config, dict) else value
+    config = config if isinstance(config, dict) else {}
+    return config | {path[0]: _with(config.get(path[0]), path[1:], value)}
 
 
 def changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,12 +158,12 @@ class _Converter:
             return os.fsdecode(value)
         if (mapping := _as_mapping(value)) is not None:
             return {str(k): self.convert(v, (*path, str(k))) for k, v in mapping.items()}
-        if isinstance(value, set | frozenset):
+        if isinstance(value, Set) and not isinstance(value, MappingView):
             value = sorted(value, key=repr)
-        if isinstance(value, list | tuple):
+        if isinstance(value, Sequence | Set | ValuesView) and not isinstance(value, _TEXTS):
             return [self.convert(item, (*path, str(i))) for i, item in enumerate(value)]
-        if isinstance(value, type | types.FunctionType):
-            return value.__name__
+        if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+            return name
         if hasattr(value, "tolist") and hasattr(value, "shape"):
             self._admit(value.shape[0] if value.shape else 0, path)
             if len(value.shape) > 1:

@@ -9,13 +9,14 @@ from nbtrain.tracking import data_files, metadata, ownership
 from nbtrain.tracking.amending import as_published
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.manifest import FILE, PARTS, PROFILES, TAGS_FILE
+from nbtrain.tracking.record_reader import is_ours
 from nbtrain.tracking.remote import RemoteFolder
 from nbtrain.tracking.source import RunSource
 
 _FILES = {
     "": r"events\.out\.tfevents\.\d+\.nbtrain\.\d+|stop|order_[0-9a-f]{8}_[0-9a-f]{20}_.*"
     r"|\.(run|nbtrain-tags)\.json\.[0-9a-f]{8}",
-    "data": rf"{data_files.NAME.pattern}|\.compacting-[0-9a-f]{{8}}",
+    "data": r"\.compacting-[0-9a-f]{8}",
     "replay": r"\.?\d+-[0-9a-f]{8}(-first)?\.zip(\.[0-9a-f]{8})?",
 }
 _TRACE = r".*\.(xplane\.pb|trace\.json\.gz)"
@@ -34,11 +35,11 @@ def delete(source: RunSource) -> list[str]:
         writers = source.writers()
         for writer in writers:
             writer.settle()
-        ownership.check_free(as_published(folder))
+        written = ownership.check_free(as_published(folder)).sizes
         profiles = [f"{PROFILES}/{name}" for name in _entries(folder, PROFILES)]
         profiles = profiles if "profile" in _entries(folder, "plugins") else []
         parts = [f"{PARTS}/{x}" for x in _entries(folder, PARTS) if re.fullmatch("[0-9a-f]{8}", x)]
-        own = [*_checkpoints(folder), *_files(folder, profiles), *parts]
+        own = [*_checkpoints(folder), *_records(folder, written), *_files(folder, profiles), *parts]
         for name in [*own, TAGS_FILE, FILE]:
             folder.erase(name)
         states = [f"state/{name}" for name in _entries(folder, "state")]
@@ -55,6 +56,15 @@ def _files(folder: Folder, profiles: list[str]) -> Iterator[str]:
         for name, size in _entries(folder, under).items():
             if size is not None and re.fullmatch(pattern, name):
                 yield f"{under}/{name}".lstrip("/")
+
+
+def _records(folder: Folder, written: dict[str, int]) -> Iterator[str]:
+    """Those that run.json lists, and those whose contents show that they are a run's."""
+    entries = _entries(folder, "data")
+    for file in data_files.listed(folder):
+        name = file.name.removeprefix("data/")
+        if name in entries and (name in written or not file.size or is_ours(folder, file)):
+            yield file.name
 
 
 def _checkpoints(folder: Folder) -> Iterator[str]:

@@ -9,7 +9,7 @@ import posixpath
 import shutil
 from pathlib import Path
 
-from nbtrain._files import rename, replacing
+from nbtrain._files import rename, replacing, sync
 
 
 class Folder:
@@ -117,3 +117,29 @@ class Folder:
 
     def move(self, name: str, new_name: str) -> None:
         rename(self.local / name, self.local / new_name)
+
+    def move_to(self, other: Folder, name: str) -> None:
+        """Give a subfolder to another run on the same disk or store."""
+        (other.local / name).parent.mkdir(exist_ok=True)
+        rename(self.local / name, other.local / name)
+
+    def copy_to(self, other: Folder, name: str) -> None:
+        """As `move_to`, for a subfolder that this run still needs, and whose files never change."""
+        target = other.local / name
+        shutil.rmtree(draft := target.with_name(f".{target.name}.new"), ignore_errors=True)
+        shutil.copytree(self.local / name, draft, copy_function=_link)
+        other.replace(draft, name)
+
+    def sync(self, name: str) -> None:
+        """Wait until a subfolder, with all in it and its own name, would outlast a power cut."""
+        top = self.local / name
+        for path in (*top.rglob("*"), top, top.parent):
+            sync(path)
+
+
+def _link(source: str, target: str) -> None:
+    """A frozen base can take gigabytes. Mounted buckets have no hard links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

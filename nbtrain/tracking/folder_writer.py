@@ -22,7 +22,7 @@ from nbtrain.tracking.forecast import disk_warning
 from nbtrain.tracking.log_queue import LogQueue
 from nbtrain.tracking.manifest import STOP_FILE, Manifest, Progress
 from nbtrain.tracking.orders import Order
-from nbtrain.tracking.record_reader import RecordReader, warn_of_lost_records
+from nbtrain.tracking.record_reader import RecordReader
 from nbtrain.tracking.records import Record
 from nbtrain.tracking.remote import RemoteFolder
 from nbtrain.tracking.segments import Segments
@@ -60,7 +60,7 @@ class FolderWriter(RunWriter):
         self._pid = os.getpid()
         self._uploader: Uploader | None = None
         if isinstance(folder, RemoteFolder):
-            self._uploader = Uploader(folder, self._seal, self._say, manifest.progress.checkpoint)
+            self._uploader = Uploader(folder, self._seal, self._say, self.manifest())
         self._compactor = Compactor(folder, self._segments, self._writing, self._may_compact)
         _writers.add(self)
         shutdown.register(_flush_all, order=2)
@@ -85,10 +85,6 @@ class FolderWriter(RunWriter):
     def report(self, **figures: Any) -> None:
         self._manifest.step = figures.pop("step", self._manifest.step)
         vars(self._manifest.progress).update(figures)
-
-    def check_owner(self) -> None:
-        if self.status != "running":
-            ownership.check_owner(self.folder, self._manifest)
 
     def send(self, order: Order) -> bool:
         """Whether a fit holds the run, and has got the order."""
@@ -121,10 +117,12 @@ class FolderWriter(RunWriter):
 
     def go_on(self) -> None:
         self._before = None
-        if self.rewound_to is not None:
+        if self.rewound_to is not None or self._manifest.attempt is not None:
             with self._writing:
                 self.flush()
                 self._segments.go_on()
+                self._manifest.attempt = None
+                self._write([])
 
     def release(self, status: str) -> None:
         self._on_order = None
@@ -158,7 +156,7 @@ class FolderWriter(RunWriter):
         latest = {"step": step, "made": changes.dumps(made)} if made else {}
         if latest != (self._manifest.latest_changes or {}):
             self._manifest.latest_changes = latest
-            self._publish()
+            self._note_news()
 
     def add_changes(self, step: int, made: Sequence[tuple[str, Any]]) -> None:
         self._manifest.latest_changes = self._manifest.latest_changes or {}
@@ -169,25 +167,50 @@ class FolderWriter(RunWriter):
             self._manifest.latest_changes = self._manifest.latest_changes or {}
             self.add(records.NOTE, records.SKIPS, step, why)
 
-    def inherit(self, parent: dict[str, Any], history: Iterable[Record]) -> None:
-        self._manifest.parent, self._manifest.latest_changes = parent, {}
+    def revise(self) -> str:
+        """Give the run a new revision, which the next write publishes."""
+        self._manifest.revision = os.urandom(4).hex()
+        return self._manifest.revision
+
+    def publish(self) -> None:
+        """Write the manifest now, and raise if that or any record does not arrive."""
         with self._writing:
+            self._write([])
+        self.settle()
+        if self._unsaved or (self._uploader is not None and self._uploader.is_failing):
+            raise OSError(
+                f"Cannot write to {self.folder.location}. Try again once it has room and is in "
+                "reach."
+            )
+
+    def set_fields(self, **fields: Any) -> None:
+        if any(getattr(self._manifest, name) != value for name, value in fields.items()):
+            vars(self._manifest).update(fields)
+            self._note_news()
+
+    def inherit(self, parent: dict[str, Any], history: Iterable[Record]) -> None:
+        manifest = self._manifest
+        manifest.latest_changes = manifest.latest_changes or {}
+        with self._writing:
+            manifest.parent = {"own": []} | parent
+            self._announce_records()
             for record in history:
                 self._summarize(record)
                 self._segments.add([record])
                 self._segments.write()
                 self._close_if_full(1)
+            manifest.summary = manifest.own_summary(self._last_steps)
             self._write([])
 
     def merge_config(self, config: dict[str, Any]) -> None:
         manifest = self._manifest
         manifest.config, before = merged(manifest.config, config), manifest.config
         manifest.first_config = before if manifest.first_config is None else manifest.first_config
-        self._publish()
+        self._note_news()
 
     def rename(self, name: str) -> None:
         self._manifest.name = self._manifest.base_name = name
-        self._publish()
+        self._note_news()
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
         if os.getpid() != self._pid:
@@ -227,6 +250,8 @@ class FolderWriter(RunWriter):
             batch, count = self._queue.peek(wait=wait)
             for record in batch:
                 self._summarize(record)
+            if batch and self._manifest.parent is not None:
+                self._tell_from_the_parents(batch)
             self._collected += batch
             self._queue.discard(count)  # only now, so that an Interrupt loses nothing
             self.collected += len(batch)
@@ -259,20 +284,26 @@ class FolderWriter(RunWriter):
         with self._writing:
             self.flush()
             ownership.check_owner(self.folder, self._manifest)
+            self._announce_records()
             self._segments.rewind(step)
-            self._queue.forget_labels()
-            self.rewinds += 1
-            self._recount()
-            self._manifest.step = max(step, 0)
+            self._recount_after_a_rewind()
+            self._manifest.step = step
             self._write([])
         if self.status != "running":
             self.settle()
+
+    def undo_rewind(self) -> None:
+        with self._writing:
+            self.flush()
+            self._segments.undo_rewind((self._manifest.attempt or {}).get("step", 0))
+            self._recount_after_a_rewind()
+            self._write([])
 
     def last_step(self, key: str | None = None) -> int:
         """That of one metric, or of the whole run."""
         return self._manifest.step if key is None else self._last_steps.get(key, -1)
 
-    def _publish(self) -> None:
+    def _note_news(self) -> None:
         """The manifest has changed. During a fit, the thread writes it soon."""
         self._unsaved = True
         if self.status != "running":
@@ -280,11 +311,31 @@ class FolderWriter(RunWriter):
                 self._write([])
             self.settle()
 
+    def _announce_records(self) -> None:
+        """Before they change outside of a fit, where no `crashed` status would tell of a kill."""
+        if self.status != "running":
+            self.folder.write(manifests.FILE, replace(self._manifest, needs_recount=True).dumps())
+
+    def _recount_after_a_rewind(self) -> None:
+        self._queue.forget_labels()
+        self.rewinds += 1
+        self._recount()
+
+    def _tell_from_the_parents(self, batch: list[Record]) -> None:
+        """A fork's own value may lie at a step that it has inherited, as a first evaluation's."""
+        manifest, parent = self._manifest, self._manifest.parent or {}
+        numbers = (one for one in batch if one.kind == records.SCALAR)
+        early = [one.key for one in numbers if one.steps[0] <= parent["step"]]
+        manifest.parent = parent | {"own": list(dict.fromkeys([*parent.get("own", ()), *early]))}
+        manifest.summary = manifest.own_summary(self._last_steps)
+
     def _recount(self) -> None:
         """Take the step and the summary from the records, which a crash can leave ahead."""
         reader = RecordReader(self.folder)
         reader.refresh()
-        self._manifest.step, self._manifest.summary, self._last_steps = reader.summary()
+        manifest = self._manifest
+        manifest.step, manifest.summary, self._last_steps = reader.summary()
+        manifest.summary, manifest.needs_recount = manifest.own_summary(self._last_steps), False
 
     def _summarize(self, record: Record) -> None:
         if record.kind == records.NOTE:  # such as the explanation of a step that a rewind hides
@@ -307,6 +358,8 @@ class FolderWriter(RunWriter):
         if not self._segments.add(batch):
             self._say(f"Values are being dropped, because {where} still cannot be written.")
         try:
+            if self._segments.backlog:
+                self._announce_records()
             self._segments.write()
             self._close_if_full(len(batch))
             self._manifest.heartbeat = time.time()
@@ -329,10 +382,7 @@ class FolderWriter(RunWriter):
                 self._compactor.start()
 
     def _may_compact(self) -> bool:
-        is_local = self._uploader is None
-        return self._manifest.format > 1 and not (
-            is_local and ownership.is_taken(self.folder, self._manifest)
-        )
+        return self._uploader is not None or not ownership.is_taken(self.folder, self._manifest)
 
     def _say(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._said:
@@ -398,20 +448,18 @@ class FolderWriter(RunWriter):
             self._say(warning, topic="forecast")
 
 
-def resume(folder: Folder, source: str, config: dict[str, Any] | None) -> FolderWriter:
+def resume(folder: Folder, source: str) -> FolderWriter:
+    """Become the writer of a run that exists."""
     settle_all(folder)
     with ownership.exclusively(folder):
-        manifest = ownership.take_over(folder, source, config)
-    warn_of_lost_records(folder, manifest.sizes, may_be_torn=manifest.status == "crashed")
-    writer = FolderWriter(folder, manifest)
-    if source == "track":  # a Trainer rewinds next, which does the same
-        writer._recount()
+        writer = FolderWriter(folder, ownership.take_over(folder, source))
+    writer._recount()
     return writer
 
 
 def reopen(folder: Folder, source: str) -> FolderWriter:
     """A writer for an amendment. Call it `exclusively`."""
-    writer = FolderWriter(folder, ownership.take_over(folder, source, None))
+    writer = FolderWriter(folder, ownership.take_over(folder, source))
     writer._recount()
     writer.release(writer.status)
     return writer

@@ -11,9 +11,12 @@ from nbtrain.tracking.manifest import Manifest
 
 AUTO = "auto"
 _SEED = re.compile(r"(^|[._ /-])(seeds?|rng|random_state)($|[._ /-])", re.IGNORECASE)
-_LOWER = re.compile(r"loss|err|perplex|nll|\b(ppl|r?mse|mae|[wc]er|fid|bp[bcd])\b")
+_WORD = re.compile(r"[fr]\d\b|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_LOWER = re.compile(
+    r"(log|val|train|test)?loss(es)?|err(ors?)?|perplexity|nll|ppl|r?mse|mae|[wc]er|fid|bp[bcd]"
+)
 _HIGHER = re.compile(
-    r"acc|score|reward|return|precision|recall|\b(f1|auc|bleu|m?iou|map|psnr|r2)\b"
+    r"acc|\w*accuracy|(score|reward|return)s?|precision|recall|f1|auc|bleu|m?iou|map|psnr|r2"
 )
 
 
@@ -53,5 +56,9 @@ def has_diverged(manifest: Manifest) -> bool:
 
 
 def lower_is_better(key: str) -> bool | None:
-    words = re.sub(r"[\W_]+", " ", key.rpartition("/")[2].lower())
-    return True if _LOWER.search(words) else False if _HIGHER.search(words) else None
+    """A first guess, by the whole words of a metric's name."""
+    name = re.sub(r"[\W_]+", " ", key.rpartition("/")[2])
+    words = [word.lower() for word in (*name.split(), *_WORD.findall(name))]
+    if any(map(_LOWER.fullmatch, words)):
+        return True
+    return False if any(map(_HIGHER.fullmatch, words)) else None

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from nbtrain._files import replacing
+from nbtrain._files import replacing, sync
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.remote import DriveFolder, RemoteFolder, drive_mount
 
@@ -57,3 +57,5 @@ def writing(location: Location) -> Iterator[Path]:
     else:
         with replacing(target.local) as draft:
             yield draft
+            if target.local.exists():  # else a power cut could leave neither
+                sync(draft)

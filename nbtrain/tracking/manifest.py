@@ -63,7 +63,7 @@ class Progress:
 class Manifest:
     name: str
     base_name: str = ""
-    format: int = FORMAT  # a run keeps the one that it began with
+    format: int = FORMAT
     id: str = ""
     source: str = "trainer"
     created: float = 0.0
@@ -79,6 +79,19 @@ class Manifest:
     first_config: dict[str, Any] | None = None  # if `Trainer.update` has merged into `config`
     latest_changes: dict[str, Any] | None = None  # None if the run has never had one
     parent: dict[str, Any] | None = None  # of a fork: that run's `name` and `id`, and the `step`
+    revision: str = ""  # random, and new whenever a Trainer changes the run
+    keep: int | None = None  # how many checkpoints stay, or 0 for all. None until a fit has said
+    columns: dict[str, list[str]] | None = None  # the training DataFrames' order. None is sorted
+    attempt: dict[str, Any] | None = None  # some fields as they were, until training goes on
+    needs_recount: bool = False  # the records are changing, and `summary` may lag behind them
+
+    def own_summary(self, last_steps: dict[str, int]) -> dict[str, Any]:
+        """The summary without what a fork has copied from its parent, once it has moved on."""
+        if self.parent is None:
+            return self.summary
+        start, own = self.parent["step"], self.parent.get("own", ())
+        first = start + (self.step > start)
+        return {k: x for k, x in self.summary.items() if last_steps[k] >= first or k in own}
 
     def current_status(self) -> str:
         """The status, with `running` turned to `crashed` if the writer is gone."""

@@ -34,6 +34,7 @@ class Metadata:
     lr_scale: float = 1.0
     changes: str = "[]"
     edited: bool = False
+    latecomers: list[dict[str, Any]] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)
     frozen_checksums: dict[str, str] = field(default_factory=dict)

@@ -25,6 +25,7 @@ def new_run(
         source=source,
         created=time.time(),
         config=config,
+        columns={},
         provenance=provenance.collect(devices),
         writer=manifests.this_writer(),
     )
@@ -61,17 +62,16 @@ def check_config(manifest: Manifest | None, config: dict[str, Any]) -> None:
         )
 
 
-def take_over(folder: Folder, source: str, config: dict[str, Any] | None) -> Manifest:
+def take_over(folder: Folder, source: str) -> Manifest:
     """Become the run's writer, `exclusively`. The previous one finds out through `check_owner`."""
     manifest = check_free(folder)
     manifest.status, manifest.source = manifest.current_status(), source
+    manifest.format = manifests.FORMAT  # the files of format 1 are valid in format 2
     written = [manifests.FILE]
     if not manifest.id and (damaged := folder.read(manifests.FILE)):  # it may still be of use
         written.append(f"{manifests.FILE}.unreadable-{os.urandom(4).hex()}")
         folder.write(written[-1], damaged)
     manifest.id = manifest.id or os.urandom(8).hex()
-    if config is not None and not is_known(manifest, config):
-        manifest.config, manifest.first_config = config, None
     manifest.writer = manifests.this_writer()
     folder.write(manifests.FILE, manifest.dumps())
     if isinstance(folder, RemoteFolder):
@@ -90,7 +90,7 @@ def is_taken(folder: Folder, mine: Manifest) -> bool:
     return b'"token"' in (data or b"") and mine.writer["token"].encode() not in (data or b"")
 
 
-def check_owner(folder: Folder, mine: Manifest) -> None:
+def check_there(folder: Folder) -> None:
     is_there = folder.local.exists()
     if is_there and not isinstance(folder, RemoteFolder):  # a delete leaves other people's files
         is_there = (folder.local / manifests.FILE).exists() or bool(data_files.listed(folder))
@@ -99,11 +99,19 @@ def check_owner(folder: Folder, mine: Manifest) -> None:
             f"The folder of this run, {folder.location}, was moved or deleted. "
             "Make a new Trainer to go on."
         )
+
+
+def check_owner(folder: Folder, mine: Manifest) -> None:
+    check_there(folder)
     if is_taken(folder, mine):
-        raise RuntimeError(
-            f"The run {mine.name!r} was taken over by a newer writer. Use that one, or make "
-            "another with resume=True."
-        )
+        raise taken_over(mine.name)
+
+
+def taken_over(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The run {name!r} was taken over by another writer, and has changed. Use that one, or "
+        "make another with resume=True."
+    )
 
 
 @contextlib.contextmanager

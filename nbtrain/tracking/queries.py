@@ -9,6 +9,7 @@ import pandas as pd
 from nbtrain._checks import suggest
 from nbtrain.tracking import records
 from nbtrain.tracking.changes import Change
+from nbtrain.tracking.manifest import Manifest
 from nbtrain.tracking.reader import Reader
 from nbtrain.tracking.records import Record
 from nbtrain.tracking.spikes import SpikeFinder
@@ -104,9 +105,12 @@ def spikes(reader: Reader, key: str) -> pd.DataFrame:
     return pd.DataFrame({"step": steps, "value": values, "replica": worst.reindex(steps).array})
 
 
-def best(reader: Reader, key: str, mode: str) -> tuple[Any, dict[str, Any]]:
-    """The step at which `key` was best, and the values recorded at that step."""
-    series = reader.series(records.SCALAR, key)
+def best(reader: Reader, manifest: Manifest, key: str, mode: str) -> tuple[Any, dict[str, Any]]:
+    """The step at which `key` was best, and the values recorded at that step. The steps that a
+    fork has copied from its parent do not compete."""
+    series = reader.series(records.SCALAR, key) if key in manifest.summary else None
+    if series is not None and manifest.parent is not None:
+        series = series.where(series.steps >= min(manifest.parent["step"] + 1, series.steps[-1]))
     scores = np.zeros(0) if series is None else records.as_floats(series.values)
     if series is None or np.isnan(scores).all():
         return np.nan, {}

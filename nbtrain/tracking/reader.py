@@ -129,6 +129,9 @@ class Reader:
 
         return frames.decode(value)
 
+    def check_sizes(self, written: dict[str, int]) -> None:
+        """Warn of files that are shorter than a manifest, read before them, says."""
+
     def is_growing(self) -> bool:
         """Whether another tool seems to be writing it."""
         return False

@@ -13,6 +13,7 @@ from nbtrain._checks import warn
 from nbtrain.tracking import data_files, records, tfrecord
 from nbtrain.tracking.data_files import DataFile
 from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.manifest import Manifest
 from nbtrain.tracking.reader import Cursor, Reader
 from nbtrain.tracking.records import Record
 
@@ -107,6 +108,11 @@ class RecordReader(Reader):
                 far = {x for x in pieces if x.last < start or x.first > stop}
                 entries = [one for one in entries if one not in far]
             return records.join(parts) if (parts := list(self._records(entries))) else None
+
+    def check_sizes(self, written: dict[str, int]) -> None:
+        for file in self._files if self._open is None else ():  # pinned, it has not looked again
+            if data_files.is_cut(file, written):
+                self._report_damage(file.name)
 
     def ends_torn(self, file: DataFile) -> bool:
         return file.name in self._scanners and self._scanners[file.name].offset < file.size
@@ -249,8 +255,9 @@ class RecordReader(Reader):
                         yield entry, record.where(record.steps <= limit)
 
 
-def warn_of_lost_records(folder: Folder, sizes: dict[str, int], *, may_be_torn: bool) -> None:
+def warn_of_lost_records(folder: Folder, manifest: Manifest) -> None:
     """Of those that were written and are gone. To a reader they look like a kill's tail."""
+    sizes, may_be_torn = manifest.sizes, manifest.current_status() == "crashed"
     files = data_files.counting(data_files.listed(folder, sizes))
     lost = [file for file in files if data_files.is_cut(file, sizes)]
     if files and not sizes and not may_be_torn:  # the first release kept no sizes
@@ -311,3 +318,20 @@ class Merging(RecordReader):
 
 class Damaged(Exception):
     """Its argument is the file's name."""
+
+
+def is_ours(folder: Folder, file: DataFile) -> bool:
+    """Whether nbtrain has written a file in data/. Others have such names too, as a range of
+    dates has."""
+    if file.after is not None:
+        return file.size == 0
+    with open(folder.fetch(file.name, file.size), "rb") as opened:
+        if not file.is_parquet:
+            heads = (head for *_, head in tfrecord.Scanner().scan(opened, min(file.size, 2**25)))
+            kind = (records.peek_tag(next(heads, b"")) or b"").partition(b"/")[0]
+            return kind.decode(errors="replace") in records.KINDS
+        from nbtrain.tracking.parquet import Footer
+
+        with contextlib.suppress(ValueError):
+            return bool(Footer(file.name, opened))
+        return False

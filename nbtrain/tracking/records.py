@@ -26,6 +26,8 @@ TABLE = "table"
 NOTE = "note"
 WRITE = "write"  # its key is the number of bytes that follow, and that count only together
 PICTURED = (TENSOR, IMAGE, TEXT, HISTOGRAM, TABLE)
+OF_A_HISTORY = (SCALAR, REPLICAS, NOTE, *PICTURED)
+KINDS = (*OF_A_HISTORY, WRITE)
 
 # The keys of notes.
 CLOCK = "seconds"  # in fits
@@ -33,6 +35,8 @@ UNSCHEDULED = "unscheduled"  # an evaluation that ran only because a fit ended
 CHANGES = "changes"
 SKIPS = "skips"
 JOURNAL = "journal"
+DIGEST = "digest"  # of the state, as a step has left it
+PROGRAMS = "programs"  # the digests of those that train from this step on
 EXPLANATION = "explanation"
 
 LAYERS = "layers/norms"  # the tensor of watch="layers"; nbtrain/engine/step/probes.py has it too

@@ -152,6 +152,20 @@ class RemoteFolder(Folder):
         self.copy_published(name, new_name)
         self.erase(name)
 
+    def move_to(self, other: Folder, name: str) -> None:
+        self.copy_to(other, name)
+        self.erase(name)
+
+    def copy_to(self, other: Folder, name: str) -> None:
+        assert isinstance(other, RemoteFolder)
+        own = (path for path in (self.local / name).rglob("*") if path.is_file())
+        if not self.published.issuperset(x.relative_to(self.local).as_posix() for x in own):
+            raise OSError(f"{self.path(name)} is not uploaded yet. Try again once it is.")
+        self.copy_published(name, name, other)
+
+    def sync(self, name: str) -> None:
+        """The local copy does not outlast the process. The uploader keeps the order."""
+
     def publish(self, name: str, source: Path) -> None:
         self._fs.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
         self._fs.put_file(str(source), self._path(name))
@@ -165,11 +179,11 @@ class RemoteFolder(Folder):
         if self._fs.exists(self._path(name)):
             self._fs.rm(self._path(name), recursive=True)
 
-    def copy_published(self, name: str, new_name: str) -> None:
+    def copy_published(self, name: str, new_name: str, into: "RemoteFolder | None" = None) -> None:
         """File by file, since what a store makes of a folder's copy differs. JSON goes last, as a
         checkpoint's metadata must."""
         for file in sorted(self._files(name), key=lambda file: file.endswith(".json")):
-            target = self._path(new_name + file.removeprefix(name))
+            target = (into or self)._path(new_name + file.removeprefix(name))
             self._fs.makedirs(posixpath.dirname(target), exist_ok=True)
             self._fs.cp_file(self._path(file), target)
 

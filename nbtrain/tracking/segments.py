@@ -56,10 +56,17 @@ class Segments:
         self._attempt_from = step
 
     def go_on(self) -> None:
-        """Training goes on, so the steps that an open rewind hides are abandoned for good."""
+        """Make an open rewind final, by a file behind its marker."""
         if self._open_rewind is not None:
             self.close()
             self._open_rewind = None
+            self._enqueue(self._open(), b"")
+
+    def undo_rewind(self, last_step: int) -> None:
+        if self._open_rewind is not None:
+            self.close()
+            self.remove(self._open_rewind.name)
+            self._open_rewind, self._attempt_from = None, last_step
 
     def add(self, batch: list[Record]) -> bool:
         """Queue records. False if they were dropped, because too much is queued already."""
@@ -68,7 +75,7 @@ class Segments:
         if batch:
             kept = [tfrecord.frame(records.encode(one)) for one in batch if one.kind != PROTO]
             data = b"".join(kept)
-            if self._manifest.format > 1 and len(kept) > 1 and len(data) > _PAGE:
+            if len(kept) > 1 and len(data) > _PAGE:
                 size = Record(records.WRITE, str(len(data)), np.zeros(1, np.int64), np.zeros(1))
                 data = tfrecord.frame(records.encode(size)) + data
             self._enqueue(self._data or self._open(), data)
@@ -79,7 +86,7 @@ class Segments:
     def is_full(self, batch: int) -> bool:
         """Whether the file of records should close, in a run that writes so many at a time."""
         enough = self._held >= max(FULL_RECORDS, _LEAST_WRITES * batch)
-        return self._manifest.format > 1 and (enough or self._held_bytes >= FULL_BYTES)
+        return enough or self._held_bytes >= FULL_BYTES
 
     def write(self) -> None:
         while self._queue:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtrain._checks import one_of
 from nbtrain.tracking import tags
-from nbtrain.tracking.config import flatten, plain_config, with_names
+from nbtrain.tracking.config import flatten, plain_config
 from nbtrain.tracking.manifest import STATUSES
 from nbtrain.tracking.source import RunSource
 
@@ -39,7 +39,7 @@ def test(name: str | None, tag: Any, status: Any, config: Any) -> Callable[[RunS
 
 def _meets(stored: Any, wanted: Any) -> bool:
     """A function is a test, unless it is the setting itself, as an activation is."""
-    if stored in plain_config({"as given": wanted, "named": with_names(wanted)}).values():
+    if stored == plain_config({"setting": wanted})["setting"]:
         return True
     if not callable(wanted) or isinstance(wanted, type):
         return False

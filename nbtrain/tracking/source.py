@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nbtrain.tracking import catalog, changes, orders
+from nbtrain.tracking import catalog, changes, orders, tags
 from nbtrain.tracking.data_files import open_rewind
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.manifest import STOP_FILE, Manifest
@@ -102,9 +102,12 @@ class RunSource:
         if self.writer is not None and (own := self.writer.manifest()).writer == self.known.writer:
             return own
         manifest = replace(self.known, status=self.known.current_status())
-        if (recount and manifest.status == "crashed") or manifest.source == "tensorboard":
+        is_behind = manifest.status == "crashed" or manifest.needs_recount
+        is_behind |= manifest.parent is not None and "own" not in manifest.parent
+        if (recount and is_behind) or manifest.source == "tensorboard":
             reader = self.reader(after_manifest=True)
-            manifest.step, manifest.summary, _ = reader.summary()
+            manifest.step, manifest.summary, last_steps = reader.summary()
+            manifest.summary = manifest.own_summary(last_steps)
             manifest.config = getattr(reader, "config", manifest.config)
             manifest.status = "running" if reader.is_growing() else manifest.status
         return manifest
@@ -123,6 +126,7 @@ class RunSource:
         if not after_manifest:
             self._reread()
         self._reader.refresh()
+        self._reader.check_sizes(self.known.sizes)
         return self._reader
 
     def whole_reader(self) -> Reader:
@@ -134,6 +138,10 @@ class RunSource:
             reader = RecordReader(self.folder, whole=True)
             reader.refresh()
         return reader
+
+    def is_abandoned(self) -> bool:
+        """Whether this is an attempt that was set aside, and still has that tag."""
+        return self.known.parent is not None and tags.ABANDONED in tags.read(self.folder).tags
 
     def changes(self) -> list[changes.Change]:
         if (manifest := self.manifest(recount=False)).id and manifest.latest_changes is None:
@@ -153,8 +161,7 @@ class RunSource:
         if manifest.source != "trainer":
             raise ValueError(f"{name!r} is a loop of your own, and can be stopped only there.")
         if order.action != orders.STOP and order.action not in progress.controls:
-            why = _LACKS.get(order.action) if progress.fit else None
-            raise ValueError(why or "This fit is of an earlier nbtrain, which takes only stop.")
+            raise ValueError(_LACKS.get(order.action, "This fit takes no order but stop."))
         if any(writer.send(order) for writer in self.writers()):
             return
         if isinstance(self.folder, RemoteFolder):

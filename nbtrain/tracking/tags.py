@@ -10,6 +10,7 @@ from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.manifest import TAGS_FILE, NewerFormatError
 
 FORMAT = 1
+ABANDONED = "abandoned"  # the tag of an attempt that was set aside
 _MAX_TAGS = _MAX_TAG_LENGTH = 100
 _MAX_NOTES = 100_000
 

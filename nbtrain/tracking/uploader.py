@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,12 +60,13 @@ class Uploader:
         folder: RemoteFolder,
         seal: Callable[[], Sealed],
         report: Callable[[str], None],
-        checkpoint: int | None,
+        published: Manifest,
     ) -> None:
         self._folder = folder
         self._seal = seal
         self._report = report
-        self._checkpoint = checkpoint  # the one that the published run.json names
+        self._published = published
+        self._checkpoint = published.progress.checkpoint  # the one that is whole on that side
         self._lanes = [_Lane(self._metrics, self._failed), _Lane(self._state, self._failed)]
         self._metrics_lock = threading.Lock()
         self._last_upload = time.monotonic()
@@ -74,6 +76,10 @@ class Uploader:
     @property
     def is_behind(self) -> bool:
         return any(lane.working and not lane.failing for lane in self._lanes)
+
+    @property
+    def is_failing(self) -> bool:
+        return any(lane.failing for lane in self._lanes)
 
     def nudge(self) -> None:
         """There is something new: publish it within the period."""
@@ -98,6 +104,9 @@ class Uploader:
         with self._metrics_lock:
             is_urgent = self._lanes[0].is_awaited
             names, removed, growing, manifest = self._seal()
+            if names and self._published.status != "running":  # a kill would go unnoticed
+                announced = replace(self._published, needs_recount=True)
+                self._publish_bytes(manifests.FILE, announced.dumps())
             for name in names:
                 if "-after-" in name:  # empty, and may be gone by now
                     self._publish_bytes(name, b"")
@@ -114,6 +123,7 @@ class Uploader:
                 self._checkpoint = step
             manifest.progress.checkpoint = self._checkpoint
             self._publish_bytes(manifests.FILE, manifest.dumps())
+            self._published = manifest
 
     def _publish_board(self, name: str, size: int, is_urgent: bool) -> None:
         sent, when = self._boards.get(name, (0, -math.inf))

@@ -11,9 +11,9 @@ from nbtrain.tracking.records import Record
 class Author(Protocol):
     """Whoever takes a `Run`'s values: a Trainer, `track`, or an amendment."""
 
-    may_go_back: bool  # whether a log at an earlier step drops the later ones
-
     def log(self, values: Mapping[str, Any], step: int | None) -> None: ...
+
+    def rewind(self, step: int) -> None: ...
     def merge_config(self, config: dict[str, Any]) -> None: ...
     def finish(self, status: str) -> None: ...
     def rest(self, status: str) -> None:
@@ -41,9 +41,6 @@ class RunWriter:
 
     def release(self, status: str) -> None:
         """End the run. One that had ended before, and has failed to go on, stays what it was."""
-
-    def check_owner(self) -> None:
-        """Raise if another writer has taken the run over since `release`."""
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
         """Check, copy and queue a user's values."""
@@ -75,13 +72,19 @@ class RunWriter:
     def add_skips(self, steps: Mapping[int, str]) -> None:
         """These steps have made no update: for each, why."""
 
+    def set_fields(self, **fields: Any) -> None:
+        """Set fields of the manifest."""
+
     def inherit(self, parent: dict[str, Any], history: Iterable[Record]) -> None:
         """The run is a fork, and these are its parent's records up to there."""
 
     def merge_config(self, config: dict[str, Any]) -> None: ...
 
     def rewind(self, step: int) -> None:
-        """Abandon the steps after `step`. Until `go_on`, another rewind undoes this."""
+        """Hide the steps after `step`. Until `go_on`, another rewind undoes this."""
+
+    def undo_rewind(self) -> None:
+        """Show the steps again that an open rewind hides."""
 
     def flush(self) -> None:
         """Write what was queued so far to the local disk."""

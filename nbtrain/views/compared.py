@@ -8,6 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from nbtrain.tracking import groups
+from nbtrain.tracking.manifest import Manifest
 from nbtrain.views.downsampled import DownsampledRun
 from nbtrain.views.snapshot import Metric, Points, Series
 
@@ -55,12 +56,18 @@ def curves(
     return found, len(shown)
 
 
-def extremes(run: DownsampledRun, shown: list[Metric]) -> dict[str, list[float]]:
-    """For each metric its lowest value with its step, and then its highest."""
+def extremes(
+    run: DownsampledRun, manifest: Manifest, shown: list[Metric]
+) -> dict[str, list[float]]:
+    """For each metric its lowest value with its step, and then its highest. For a fork these are
+    among its own steps."""
     found = {}
     for title, key in ((one.title, key) for one in shown for key in one.keys if key in run.lines):
-        if len((buckets := run.lines[key].buckets).low):
-            low, high = buckets.low.argmin(), buckets.high.argmax()
+        buckets, parent = run.lines[key].buckets, manifest.parent
+        if len(buckets.low) and (parent is None or key in manifest.summary):
+            first = min(parent["step"] + 1, run.lines[key].last) if parent else 0
+            low = np.where(buckets.low_step >= first, buckets.low, np.inf).argmin()
+            high = np.where(buckets.high_step >= first, buckets.high, -np.inf).argmax()
             own = (
                 buckets.low[low],
                 buckets.low_step[low],

@@ -138,6 +138,7 @@ class RunView:
     explanations: list[Summary] = field(default_factory=list)  # the newest first
     more_explanations: int = 0
     diverged: bool = False
+    abandoned: bool = False  # then it belongs to no group
     tags: tuple[str, ...] = ()
     notes: str = ""
     extremes: dict[str, list[float]] = field(default_factory=dict)  # see `compared.extremes`

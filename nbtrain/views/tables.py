@@ -131,6 +131,8 @@ def grouped(snapshot: Snapshot) -> dict[str, list[RunView]]:
         name = ", ".join(f"{key}={run.config.get(key, '–')}" for key in snapshot.group_by or ())
         if snapshot.group_by is None:
             name = run.name if run.name not in found else f"{run.name} ({place})"
+        elif run.abandoned:
+            continue
         found.setdefault(name or "all", []).append(run)
     return found
 

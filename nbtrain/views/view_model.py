@@ -102,19 +102,23 @@ class ViewModel:
             x for x in compared.metrics(runs) if any(word in x.title.lower() for word in words)
         ]
         series, count = compared.curves(runs, metrics, budget)
-        group_by = groups.keys_of(self._group_by, manifests)
+        abandoned = [one.source.is_abandoned() for one in followers]
+        counted = [one for one, aside in zip(manifests, abandoned, strict=True) if not aside]
+        group_by = groups.keys_of(self._group_by, counted)
         first = [*(group_by or ()), *groups.differing([flatten(one.config) for one in manifests])]
         locations = [one.source.folder.location for one in followers]
         names = compared.distinct([one.name for one in manifests], locations)
         share, views = budget // max(1, len(followers)), []
         for i, follower in enumerate(followers):
+            parent, own = follower.manifest.parent, follower.manifest.summary
             view = replace(
                 _header(follower, paths, max(16, share // 300), first),
                 name=names[i],
-                series=series[i],
+                series=[one for one in series[i] if parent is None or one.key in own],
                 clock=_clock(runs[i], 8 + share // 1000),
                 diverged=groups.has_diverged(follower.manifest),
-                extremes=compared.extremes(whole[i], metrics[:count]),
+                abandoned=abandoned[i],
+                extremes=compared.extremes(whole[i], follower.manifest, metrics[:count]),
             )
             views.append(_as_a_branch(_with_changes(view, follower, share), follower, followers))
         notes = list(self.notes)

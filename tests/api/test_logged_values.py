@@ -184,7 +184,7 @@ def config_of(config):
 
 def test_a_config_is_whatever_holds_the_settings():
     attrs = need_module("attrs")
-    whole = {"lr": 0.1, "width": 8, "model": {"act": str(np.tanh)}}
+    whole = {"lr": 0.1, "width": 8, "model": {"act": "tanh"}}
     assert config_of(Config) == config_of(Config()) == whole
     assert config_of(Instance()) == {"lr": 0.1, "twice": 0.2}
     for slots in (True, False):

@@ -232,12 +232,11 @@ def test_processes_take_turns_at_a_run_that_has_ended():
     assert len(list((run.path / "data").iterdir())) < 10
 
 
-def test_an_amended_run_of_format_1_stays_that():
+def test_a_run_of_format_1_can_be_amended_and_renamed():
     run = nbtrain.Run(shutil.copytree(ROOT / "tests/fixtures/format-1/tracked", "runs/tracked"))
     run.log({"later": 1})
     run.rename("old")
-    assert json.loads((run.path / "run.json").read_text())["format"] == 1
-    assert {path.suffix for path in (run.path / "data").iterdir()} == {".rec"}
+    assert json.loads((run.path / "run.json").read_text())["format"] == 2
     assert nbtrain.Run("runs/old").history().loc[5, "later"] == 1
 
 

@@ -211,7 +211,8 @@ def test_resume_goes_on_or_goes_back():
         run.log({"a": 5})
     assert (run.history()["a"].tolist(), run.config) == ([*range(6)], {"lr": 1})
     with nbtrain.track("job", resume=True) as run:
-        run.log({"a": 30}, step=3)
+        run.rewind(2)
+        run.log({"a": 30})
     assert (run.history()["a"].to_dict(), run.step) == ({1: 0, 2: 1, 3: 30}, 3)
 
 

@@ -79,13 +79,12 @@ def test_a_backup_beside_a_run_does_not_take_its_place(state):
     assert (run.path, nbtrain.runs()["run"].step, files(backup)) == (state.parent, 91, before)
 
 
-def test_a_first_checkpoint_that_never_became_whole_is_set_aside():
+def test_a_first_checkpoint_that_never_became_whole_is_set_aside(capsys):
     run = counter_trainer().fit(numbered(9), steps=3, save_every=False)
     (run.path / "state/3").mkdir(parents=True)
     (run.path / "state/3/_METADATA").write_text("half")
-    with pytest.warns(UserWarning, match="state/3/nbtrain.json.*unreadable-3"):
-        trainer = counter_trainer(resume=True)
-    trainer.fit(numbered(9), steps=3)
+    (trainer := counter_trainer(resume=True)).fit(numbered(9), steps=3)
+    assert "kept, as unreadable-3" in capsys.readouterr().out
     assert (losses(trainer), checkpoints(trainer)) == ([0, 1, 2], [3])
     assert (run.path / "state/unreadable-3/_METADATA").read_text() == "half"
 
@@ -124,7 +123,8 @@ def test_a_kill_while_a_checkpoint_is_replaced_leaves_the_earlier_one():
     state = counter_trainer().fit(numbered(9), steps=3).path / "state"
     (state / "3").rename(state / ".3.old")
     trainer = counter_trainer(resume=True)
-    assert (updates(trainer), [path.name for path in state.iterdir()]) == (3, ["3"])
+    trainer.fit(numbered(9), steps=1, save_every=False)
+    assert (updates(trainer), [path.name for path in state.iterdir()]) == (4, ["3"])
 
 
 def test_a_flipped_bit_is_an_error_whose_line_goes_on_from_the_checkpoint_before(state):
@@ -139,7 +139,7 @@ def test_a_flipped_bit_is_an_error_whose_line_goes_on_from_the_checkpoint_before
     assert updates(counter_trainer(resume=True)) == 60
 
 
-def test_a_checkpoint_that_was_found_damaged_is_not_abandoned_with_the_later_steps():
+def test_a_checkpoint_that_was_found_damaged_is_set_aside_with_the_later_steps():
     trainer = counter_trainer()
     state = trainer.fit(numbered(9), steps=4, save_every=2).path / "state"
     flip_a_bit(array_file(state / "4"))
@@ -149,7 +149,7 @@ def test_a_checkpoint_that_was_found_damaged_is_not_abandoned_with_the_later_ste
     assert updates(trainer) == 4
     trainer.restore(2)
     trainer.fit(numbered(9), steps=2)
-    assert (checkpoints(trainer), contents(state / "unreadable-4")) == ([2, 4], damaged)
+    assert (checkpoints(trainer), contents(Path("runs/run-abandoned/state/4"))) == ([2, 4], damaged)
 
 
 def test_damage_to_shared_parameters_offers_no_checkpoint_that_shares_them():
@@ -216,7 +216,7 @@ def stored(tmp_path_factory):
 
 def resume_after(stored, tmp_path, pick, harm, where=0.5, bit=0):
     root = Path(shutil.copytree(stored[0], tmp_path / "runs"))
-    file = pick(sorted(files(root)))
+    file = pick(sorted(files(root / "job")))
     size = file.stat().st_size
     if harm == "remove":
         file.unlink()
@@ -243,7 +243,7 @@ def resume_after(stored, tmp_path, pick, harm, where=0.5, bit=0):
 
 
 def test_without_any_one_file_a_resume_is_right_or_names_it(stored, tmp_path):
-    for index in range(len(files(stored[0]))):
+    for index in range(len(files(stored[0] / "job"))):
         resume_after(stored, tmp_path, lambda paths, index=index: paths[index], "remove")
 
 

@@ -44,7 +44,7 @@ def test_only_the_old_weights_are_held_while_a_checkpoint_is_read(monkeypatch):
     jobs.assert_same_bits(make().model, whole.model)
 
 
-def test_a_restore_that_is_broken_off_must_be_repeated(monkeypatch):
+def test_a_restore_that_is_broken_off_keeps_a_bulky_state(monkeypatch):
     def read(*arguments):
         raise KeyboardInterrupt
 
@@ -54,10 +54,6 @@ def test_a_restore_that_is_broken_off_must_be_repeated(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(array_store, "read", read)
         trainer.restore()
-    for call in trainer.save, lambda: trainer.fit(DATA, steps=1):
-        with pytest.raises(RuntimeError, match="Repeat that call of restore"):
-            call()
-    trainer.restore()
     assert jax.tree.all(
         jax.tree.map(lambda a, b: (a == b).all(), jobs.arrays_of(trainer.optimizer), before)
     )

@@ -54,7 +54,7 @@ def test_another_architecture_or_config_changes_nothing_on_disk(tmp_path):
     with pytest.raises(ValueError, match="another model or optimizer"):
         jobs.net_trainer(optimizer=optax.adam(1.0), resume="force")
     assert files(tmp_path) == before
-    assert jobs.net_trainer(config={"lr": 2}, resume="force").run.config == {"lr": 2}
+    assert jobs.net_trainer(config={"lr": 2}, resume="force").fit(DATA, steps=1).config == {"lr": 2}
 
 
 def test_a_checkpoint_opens_on_another_number_of_devices():
@@ -252,7 +252,7 @@ def test_damaged_and_newer_checkpoints():
         counter_trainer(resume=True)
     (state / "6/nbtrain.json").write_text("{")
     with pytest.warns(UserWarning, match="damaged"):
-        assert counter_trainer(resume=True).step == 4
+        assert counter_trainer(resume=True).save().name == "4"
     assert (state / "unreadable-6/nbtrain.json").read_text() == "{"
     (state / "4/manifest.ocdbt").write_bytes(b"x")
     with pytest.raises(OSError, match="delete that folder"):

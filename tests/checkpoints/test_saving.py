@@ -216,13 +216,10 @@ def test_a_used_optimizer_brings_no_edit():
     assert run.history()["learning_rate"].tolist() == [1, 1, 0.5, 0.5]
 
 
-@pytest.mark.parametrize(
-    ("config", "rate", "said"), [({"lr": 8.0}, 8, "is 8.0"), (None, 1, "stays")]
-)
-def test_in_a_checkpoint_of_the_first_release_the_config_tells_an_edit(config, rate, said, capsys):
-    jobs.as_first_release(injected(1.0, config={"lr": 1.0}).fit(numbered(9), steps=1))
-    run = injected(8.0, config=config).fit(numbered(9), steps=1)
-    assert (run.summary["learning_rate"], said in capsys.readouterr().out) == (rate, True)
+def test_a_checkpoint_without_settings_keeps_its_hyperparameters_and_says_so(capsys):
+    jobs.as_first_release(injected(1.0).fit(numbered(9), steps=1))
+    run = injected(8.0).fit(numbered(9), steps=1)
+    assert run.summary["learning_rate"] == 1 and "stays" in capsys.readouterr().out
 
 
 def test_a_resume_with_another_seed_or_accumulate_says_so(capsys):
@@ -313,9 +310,9 @@ def test_a_resume_at_a_restored_step_names_the_way_back(capsys):
 @pytest.mark.parametrize(
     ("value", "dtype", "lost"), [(1e6, "float16", "values"), (1j, "float32", "an imaginary part")]
 )
-def test_a_load_that_loses_more_than_digits_warns(value, dtype, lost):
+def test_a_load_that_loses_more_than_digits_is_refused(value, dtype, lost):
     source, target = jobs.Counter(), jobs.Counter()
     source.table, target.table = nnx.Variable(jnp.array([value])), nnx.Variable(jnp.ones(1, dtype))
     path = nbtrain.Trainer(source, optax.sgd(1.0), echo).export("wide.safetensors")
-    with pytest.warns(UserWarning, match=f"table has {lost} that the model's {dtype} cannot"):
+    with pytest.raises(ValueError, match=f"table has {lost} that the model's {dtype} cannot"):
         nbtrain.load(target, path)

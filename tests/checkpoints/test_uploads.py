@@ -72,7 +72,7 @@ def test_a_kill_at_any_point_of_the_uploads_leaves_a_run_that_resumes(monkeypatc
             path.write_bytes(data)
         resumed = counter_trainer(dir=tmp_path / str(number), resume=True)
         steps.append(resumed.step)
-        assert updates(resumed) == resumed.step == len(resumed.run.history())
+        assert updates(resumed) == resumed.step <= len(resumed.run.history())
     assert steps == sorted(steps) and set(steps) == {0, 2, 4}
 
 

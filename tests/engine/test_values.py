@@ -1,7 +1,5 @@
 """Inputs that would give a wrong number without a word."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,17 +38,16 @@ def test_ids_in_a_model_or_in_its_weights_are_not_wrapped():
 @pytest.mark.parametrize(
     "optimizer", [optax.sgd(0.1), optax.adam(optax.linear_schedule(0, 0.3, 3))]
 )
-def test_complex_weights_get_a_warning_whose_line_makes_the_loss_fall(optimizer):
+def test_complex_weights_are_conjugated_once(optimizer):
     def make(optimizer):
         model = jobs.Counter()
         model.w = nnx.Param(jnp.zeros((), jnp.complex64))
         return nbtrain.Trainer(model, optimizer, lambda m, x: abs(m.w[...] * x - (1 + 2j)) ** 2)
 
     data = [np.ones(2, np.float32)]
-    with pytest.warns(UserWarning, match="w is complex") as seen:
-        assert make(optimizer).fit(data, steps=9).summary["loss"] > 5
-    line = re.search(r"optax.chain.*", str(seen[0].message))[0]
-    assert make(eval(line)).fit(data, steps=9).summary["loss"] < 0.5
+    assert make(optimizer).fit(data, steps=9).summary["loss"] < 0.5
+    with pytest.raises(ValueError, match="Remove part 1"):
+        make(optax.chain(optax.stateless(lambda g, _: jax.tree.map(jnp.conj, g)), optimizer))
 
 
 def flops(apply, devices=1):
@@ -132,7 +129,7 @@ def test_a_loaders_quota_is_not_the_devices_memory():
     "axis_type", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.heavy)]
 )
 @pytest.mark.parametrize("given", [True, False])
-def test_everything_works_under_the_users_own_mesh(axis_type, given, capsys):
+def test_everything_works_under_the_users_own_mesh(axis_type, given):
     def job(name, mesh):
         def make():
             options = {"name": name, "resume": True, "watch": "weights", "fsdp": not given}
@@ -154,13 +151,13 @@ def test_everything_works_under_the_users_own_mesh(axis_type, given, capsys):
     jobs.mesh(8)
     data = nbtrain.Arrays(jobs.rows(64), 32, shuffle=True)
     mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
-    expected = job("plain", mesh if given else None)
+    other = mesh if given else jobs.mesh(8)
+    expected = job("plain", other)
     with jax.set_mesh(mesh):
-        np.testing.assert_equal(job("under", mesh if given else None), expected)
-    assert ("pass it as mesh=" in capsys.readouterr().out) == (not given)
+        np.testing.assert_equal(job("under", None if given else other), expected)
 
 
-def test_a_sharded_model_without_its_mesh_gets_a_notice(capsys):
+def test_a_sharded_model_stays_on_its_mesh():
     jobs.mesh(8)
     mesh = jobs.mesh(2, 2, names=("data", "model"))
     for given in (mesh, None):
@@ -168,5 +165,4 @@ def test_a_sharded_model_without_its_mesh_gets_a_notice(capsys):
         sharding = NamedSharding(mesh, P(None, "model"))
         model.body.kernel = nnx.Param(jax.device_put(model.body.kernel[...], sharding))
         nbtrain.Trainer(model, jobs.sgd(), jobs.classify, mesh=given)
-        said = capsys.readouterr().out
-        assert bool(re.search("body.kernel is sharded.*mesh=", said)) == (given is None)
+        assert model.body.kernel[...].sharding == sharding

@@ -64,7 +64,7 @@ FAULTS = {
         "def check(x): assert x[0] != 12\n"
         "def loss_fn(model, x): jax.debug.callback(check, x); return jobs.echo(model, x)",
         "def check(x): pass",
-        "from step 10",
+        "back at step 10, which is saved",
     ),
 }
 

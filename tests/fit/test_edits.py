@@ -205,9 +205,11 @@ def test_one_fit_has_one_objective_when_a_callback_changes_a_global(known):
     ("name", "way"),
     [("loss_fn", r"update\(loss_fn=...\)"), ("optimizer", "update"), ("seed", "a new Trainer")],
 )
-def test_assigning_to_an_argument_warns_and_changes_nothing(name, way):
+def test_assigning_to_an_argument_raises_and_changes_nothing(name, way):
     trainer = counter_trainer()
-    with pytest.warns(UserWarning, match=f"trainer.{name} does not change the training.*{way}"):
+    with pytest.raises(
+        AttributeError, match=f"trainer.{name} would not change the training.*{way}"
+    ):
         setattr(trainer, name, lambda model, batch: echo(model, batch + 100))
     trainer.fit(numbered(2), steps=2)
     assert losses(trainer) == [0, 1]

@@ -40,7 +40,7 @@ JOB = """
             half = (len(batch["y"]) + 1) // 2
             yield {key: x[half:] if rank else x[:half] for key, x in batch.items()}
         if rank == 0:
-            yield batch  # the other has run out, so this one is never used
+            yield from [batch, jobs.rows(8), jobs.rows(8)]  # past the other's end: for evaluation
 
     if task == "match":
         make("arrays").fit(data, epochs=2, eval_data=data)
@@ -201,11 +201,12 @@ def weights(source):
 
 
 def test_two_processes_match_one():
-    assert all("that of process 0 has not" in output for output in complete("match"))
+    complete("match")
     runs, data = nbtrain.runs(), nbtrain.Arrays(jobs.rows(147), 64, shuffle=True)
     assert [run.name for run in runs] == ["arrays", "iterable"]
-    for run, epochs in zip(runs, (2, 1), strict=True):
-        one = jobs.net_trainer(8, noisy=True).fit(data, epochs=epochs, eval_data=data)
+    longer = [*data, list(data)[-1], jobs.rows(8), jobs.rows(8)]
+    for run, epochs, held_out in zip(runs, (2, 1), (data, longer), strict=True):
+        one = jobs.net_trainer(8, noisy=True).fit(data, epochs=epochs, eval_data=held_out)
         np.testing.assert_allclose(run.history(), one.history(), rtol=1e-4)
         np.testing.assert_allclose(run.replicas("loss"), one.replicas("loss"), rtol=1e-3)
         jobs.assert_close(weights(run), weights(one))

@@ -76,7 +76,7 @@ def test_under_from_step_only_the_keys_move_on(skip):
 def test_the_guard_is_no_edit_and_a_run_without_a_finite_step_is_told():
     (trainer := jobs.counter_trainer()).fit(jobs.numbered(3), steps=3)
     trainer.update(optimizer=optax.sgd(np.inf))
-    with pytest.warns(UserWarning, match="No step has been finite since step 4"):
+    with pytest.warns(UserWarning, match="diverged at step 54"):
         run = trainer.fit(jobs.numbered(3), steps=120, skip="non-finite")
     assert (jobs.updates(trainer), set(run.changes().name)) == (3, {"optimizer", "skip"})
 

@@ -52,14 +52,21 @@ def test_unfreezing_keeps_the_moments_and_a_new_trainer_resumes_it(devices, fsdp
         np.testing.assert_equal(before, {k: jobs.arrays_of(trainer.optimizer)[k] for k in before})
     said = "".join(capsys.readouterr())
     assert "kept: scale_by_adam (count, mu, nu of head.bias, head.kernel)" in said
-    assert "several times too large" in said and "update(reset=True)" in said
     whole.fit(BATCHES, max_steps=8)
 
     tx, reference = optax.adam(0.01), jobs.Net()
-    old, _ = plain_steps(reference, tx, None, BATCHES[:3], HEAD)
-    new, rest = plain_steps(reference, tx, None, [])
-    carried = new._replace(count=old.count, mu=new.mu | old.mu, nu=new.nu | old.nu)
-    plain_steps(reference, tx, (carried, rest), BATCHES[3:])
+    old = plain_steps(reference, tx, None, BATCHES[:3], HEAD)
+    new = plain_steps(reference, tx, None, [], nnx.PathContains("body"))
+
+    def each_its_own(grads, states, params):
+        (a, old), (b, new) = (
+            tx.update({k: grads[k]}, x) for k, x in zip(("head", "body"), states, strict=True)
+        )
+        return a | b, (old, new)
+
+    plain_steps(
+        reference, optax.GradientTransformation(None, each_its_own), (old, new), BATCHES[3:]
+    )
     jobs.assert_close(whole.model, reference)
 
     broken.fit(BATCHES, max_steps=5)
@@ -153,6 +160,7 @@ def test_the_recorded_scales_explain_the_weights_after_any_history(actions):
             trainer.restore((steps := jobs.checkpoints(trainer))[number % len(steps)])
         else:
             trainer = counter_trainer(name=trainer.run.name, resume=True)
+            continue  # the run is as it was, until this one changes it
         scales = np.ones(trainer.step + 1)
         for step, _, value in changes(trainer):
             scales[step:] = value

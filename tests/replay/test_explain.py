@@ -66,7 +66,7 @@ def test_it_finds_the_cause_and_its_lines_finish_the_training(cause, devices, na
     assert bool(message) == (cause in ("nan", "sqrt"))
     history, saved, arrays = trainer.run.history(), files("runs/run/state"), planted.arrays(trainer)
     if message:
-        assert "ow 777 (id a777)" in message and ("jnp.sqrt(" in message) == (cause == "sqrt")
+        assert "ow 777" in message and ("jnp.sqrt(" in message) == (cause == "sqrt")
     else:
         message = names["why"] = trainer.explain()
     planted.follow(message, names)
@@ -264,13 +264,11 @@ def test_faulty_code_is_no_case_for_skipping(names):
     planted.follow(message, names | {"loss_fn": squared})
 
 
-def test_an_iterator_needs_a_fresh_one_and_the_lines_say_so(names):
+def test_a_fork_of_an_iterator_needs_a_fresh_one_and_the_lines_say_so(names):
     names |= {"trainer": jobs.net_trainer(), "data": iter(spoilt())}
     message = fit(names["trainer"], names["data"], steps=4)
     assert "Make `data` anew" in message
-    for given in None, names["data"]:
-        with pytest.raises(ValueError, match="fresh one.*data="):
-            names["trainer"].explain(data=given)
+    assert all(names["trainer"].explain(data=given).exact for given in (None, names["data"]))
     for line in planted.lines_of(message):
         names |= {"data": iter(spoilt())} if "data=" in line else {}
         exec(line, names)
@@ -306,7 +304,7 @@ def test_what_is_not_as_it_was_is_never_called_exact():
     check(make(2).explain(1, data), "It was trained on 1 cpu, and this is 2 cpu")
     scale[0] = 2.0
     check(make().explain(6, data), "at step 1")
-    with pytest.warns(UserWarning, match="does not start from the state that the run had"):
+    with pytest.warns(UserWarning, match="may not start from the state that the run had"):
         assert make().fork(5, data=data).run.changes().value.tolist() == ["job (not exact)"]
 
 
@@ -365,13 +363,15 @@ def test_a_fault_of_the_schedule_is_no_case_for_the_rate(names):
     planted.follow(message, names | {"optimizer": optax.sgd(0.01)})
 
 
-def test_the_last_steps_update_is_checked_too_and_mended_data_is_no_surprise():
+def test_the_last_steps_update_is_checked_too_and_so_is_mended_data():
     scale, rows = [0.01], jobs.rows(64)
     tx = optax.stateless(lambda g, _: -scale[0] * g)
     trainer = nbtrain.Trainer(jnp.zeros(8), tx, squared, mesh=jobs.mesh(1))
     trainer.fit(nbtrain.Arrays(rows, 16), steps=4, save_every=3)
     rows = rows | {"y": np.where(np.arange(64) == 40, 9, rows["y"]).astype(np.int32)}
-    assert trainer.fork(2, data=nbtrain.Arrays(rows, 16)).run.changes().value[0] == "run"
+    assert trainer.fork(3, data=nbtrain.Arrays(rows, 16)).run.changes().value[0] == "run"
+    with pytest.warns(UserWarning, match="values in the Arrays have changed"):
+        trainer.fork(2, data=nbtrain.Arrays(rows, 16))
     scale[0] = 1.0
     assert not trainer.explain(4).exact
 

@@ -187,8 +187,10 @@ def test_a_loader_with_a_state_of_its_own_is_put_back(make):
     plain, trainer = jobs.counter_trainer(), jobs.counter_trainer()
     plain.fit(make(), steps=20)
     trainer.fit(data := make(), steps=8, steps_per_chunk=1)
-    with pytest.warns(UserWarning, match="not exact"):
-        trainer.fork(4)
+    assert jobs.updates(trainer.fork(4)) == 4
+    if make is Shuffler:  # it is read on request, from a pass that has gone by
+        with pytest.warns(UserWarning, match="not exact"):
+            trainer.fork(4, data=data)
     trainer.fit(data, max_steps=20)
     assert jobs.losses(trainer) == jobs.losses(plain)
 

@@ -19,7 +19,7 @@ from nbtrain.tracking import compaction, folder_writer, ownership, segments, upl
 from nbtrain.tracking.folder import Folder
 from nbtrain.tracking.folder_writer import FolderWriter
 from nbtrain.views.follower import Follower
-from tests.support import ROOT, eventually, output_of, read_until, script, tensorboard_values
+from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
 VALUES = st.integers(-9, 9) | st.floats(-9, 9) | st.just(2**60 + 1)
 LOGS = st.dictionaries(st.sampled_from("abc"), VALUES, min_size=1)
@@ -119,7 +119,7 @@ class AgainstADict(RuleBasedStateMachine):
             with open(f"{self.path}/{name}", "ab") as file:
                 file.write(b"\x07\0\0")
         folder_writer._writers.discard(self.writer)
-        self.writer = folder_writer.resume(Folder(self.path), "track", None)
+        self.writer = folder_writer.resume(Folder(self.path), "track")
         last = {key: values[max(values)] for key, values in self.expected("abc").items()}
         assert self.writer.manifest().summary == last
 
@@ -192,6 +192,7 @@ def test_every_kind_of_value_comes_back_as_it_was_logged():
 def test_other_tools_read_the_numbers_that_count():
     for first in (1, 3):
         with nbtrain.track("a", resume=True) as run:
+            run.rewind(first - 1)
             for step in range(first, 7 - first // 2):
                 run.log({"loss": first * step, "eye": np.eye(2)}, step=step)
     table = pq.read_table(run.path / "data").to_pandas().query("kind == 'scalar'")
@@ -313,16 +314,6 @@ def test_a_damaged_file_is_never_merged_away(damage):
     assert path.read_bytes() == damaged
     path.write_bytes(data)
     assert nbtrain.Run(run.path).history()["loss"].tolist() == [1 / 3, 2]
-
-
-def test_a_run_of_format_1_stays_so(eager):
-    shutil.copytree(ROOT / "tests/fixtures/format-1/tracked", "runs/tracked")
-    with nbtrain.track("tracked", resume=True) as run:
-        for _ in range(20):
-            run.log({"new": 1})
-            run.history()
-    assert names(run) == ["000001.rec", "000002.rec"]
-    assert (run.path / "run.json").read_text().startswith('{"format": 1,')
 
 
 def test_a_script_that_ends_without_finish_is_compacted_without_pandas():

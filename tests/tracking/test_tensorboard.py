@@ -53,7 +53,8 @@ def test_a_real_server_shows_everything(loader):
                 image = nbtrain.Image(np.ones((4, 6, 3)))
                 run.log({"loss": lr * step, "matrix": np.eye(3), "photo": image, "note": "hello"})
     with nbtrain.track("job", resume=True) as run:
-        run.log({"loss": 9.0}, step=3)
+        run.rewind(2)
+        run.log({"loss": 9.0})
     port = support.free_port()
 
     def get(route, **query):

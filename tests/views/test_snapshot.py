@@ -94,7 +94,8 @@ def test_a_follower_drops_abandoned_and_replaced_steps():
             view_model.update()
     assert view_model.snapshot().runs[0].series[0].values.tolist() == [1, 20, 3]
     with nbtrain.track("a", resume=True) as run:
-        run.log({"x": 7}, step=2)
+        run.rewind(1)
+        run.log({"x": 7})
     view_model.update()
     assert view_model.snapshot().runs[0].series[0].values.tolist() == [1, 7]
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nbtrain._checks import check_int, notice
+from nbtrain._checks import check_int
 from nbtrain.engine.batch_nodes import as_given
-from nbtrain.engine.data.batches import Columns, frames_in
-from nbtrain.engine.data.pools import Pool
+from nbtrain.engine.data.batches import Columns
+from nbtrain.engine.data.contents import Contents, digest_of
 
-_CHECKED_AT_ONCE_BYTES = 64 * 2**20
 _PASS_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # draws between passes, as in `PCG64.jumped`
 
 
 class Arrays:
     """Batches of a pytree of arrays, or of a DataFrame, whose first axis runs over the examples.
 
-    The data lives on the device when it fits, and is read when first used: to change it, make a
-    new `Arrays`. With `shuffle`, each pass has an order of its own, fixed by `seed`. The last batch
-    is short, unless `drop_remainder` leaves it out. Iterating gives the first pass, in numpy.
+    The data lives on the device when it fits, and each call takes it as it is then. With `shuffle`,
+    each pass has an order of its own, fixed by `seed`. The last batch is short, unless
+    `drop_remainder` leaves it out. Iterating gives the first pass, in numpy.
 
     >>> data = Arrays({"x": np.arange(10)}, batch_size=4)
     >>> [batch["x"].tolist() for batch in data]
@@ -46,40 +46,34 @@ class Arrays:
                 "Arrays got a list of examples. It takes whole columns, such as "
                 '{"x": x, "y": y}, or pandas.DataFrame(examples).'
             )
-        self._columns = columns = Columns.of(data, scalars=False)
-        leaves, whole = columns.for_the_devices("data")
-        for name, array in zip(columns.names, columns.arrays, strict=True):
-            if not array.ndim:
-                raise ValueError(
-                    f"data{name} is a scalar. Give it one row per example, or drop it."
-                )
-        columns.check_lengths("data", range(len(columns.arrays)))
-        # A large mapped file takes long to read, so it is checked as it goes to the devices.
-        quick = {
-            i: leaf
-            for i, leaf in enumerate(leaves)
-            if leaf.nbytes <= _CHECKED_AT_ONCE_BYTES or not isinstance(leaf.base, np.memmap)
-        }
-        unfit = whole.out_of_range(quick)
-        self._whole = whole.without(unfit)
-        self._pool = Pool([leaf for i, leaf in enumerate(leaves) if i not in unfit], self._whole)
-        _tell_of_unsorted_columns(data)
-        self._rows = self._whole.rows
-        if not len(self):
-            raise ValueError(
-                f"drop_remainder leaves no batch: there are {self._rows} rows, and batch_size is "
-                f"{batch_size}. Use a smaller batch_size, or keep the remainder."
-            )
+        self._data, self._newest = data, _Newest(Contents(Columns.of(data, scalars=False)))
+        self._take(self._newest.contents)
 
     def __len__(self) -> int:
         full, rest = divmod(self._rows, self._batch_size)
         return full + bool(rest and not self._drop_remainder)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches(0, 0)
+        return (as_given(batch, {}) for batch in self._now()._batches(0, 0))
 
     def __repr__(self) -> str:
         return describe(self._settings())
+
+    def _now(self) -> Arrays:
+        """A copy with the data as it is now, for one call. If that is as before, so is the pool."""
+        columns, newest = Columns.of(self._data, scalars=False), self._newest
+        if (digest := digest_of(columns)) != newest.contents.digest:
+            newest.contents = Contents(columns, digest)
+        self._take(newest.contents)
+        return copy.copy(self)
+
+    def _take(self, contents: Contents) -> None:
+        if self._drop_remainder and contents.whole.rows < self._batch_size:
+            raise ValueError(
+                f"drop_remainder leaves no batch: there are {contents.whole.rows} rows, and "
+                f"batch_size is {self._batch_size}. Use a smaller one, or keep the remainder."
+            )
+        self._contents, self._rows = contents, contents.whole.rows
 
     def _settings(self) -> dict[str, Any]:
         """All that the order of the rows depends on."""
@@ -100,10 +94,10 @@ class Arrays:
         return order
 
     def _batches(self, number: int, first: int) -> Iterator[Any]:
-        order, size = self._order(number), self._batch_size
+        order, size, columns = self._order(number), self._batch_size, self._contents.columns
         for start in range(first * size, len(self) * size, size):
             rows = order[start : start + size]
-            yield as_given(self._columns.treedef.unflatten([x[rows] for x in self._columns.arrays]))
+            yield columns.treedef.unflatten([x[rows] for x in columns.arrays])
 
     def _plain(self) -> Arrays:
         """Every row, in order. It shares what is on the device."""
@@ -112,15 +106,11 @@ class Arrays:
         return plain
 
 
-def _tell_of_unsorted_columns(data: Any) -> None:
-    for names in (list(frame.columns) for frame in frames_in(data)):
-        if names != sorted(names):
-            notice(
-                f"a batch has the DataFrame's columns in sorted order, {sorted(names)!s:.120}, "
-                "and not in that of to_numpy(). Read them by name, or pass "
-                '{"x": frame[names].to_numpy(), ...}.'
-            )
-            return
+@dataclass
+class _Newest:
+    """What an `Arrays` and its copies have last read."""
+
+    contents: Contents
 
 
 def describe(settings: dict[str, Any]) -> str:

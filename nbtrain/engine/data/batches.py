@@ -1,16 +1,18 @@
 """Batches as any library yields them, turned into checked numpy arrays."""
 
+import functools
+import mmap
 import numbers
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from nbtrain.engine.batch_nodes import Record, Refusal
+from nbtrain.engine.batch_nodes import Frame, Record, Refusal
 from nbtrain.engine.data.spec import BatchSpec
 
 _CONTAINERS = {  # by an attribute that they have
@@ -27,6 +29,7 @@ class Columns:
     names: list[str]  # such as "['x']"
     arrays: list[np.ndarray]
     treedef: Any
+    given: Sequence[Any] = ()  # the leaves as they came
 
     @classmethod
     def of(cls, data: Any, *, scalars: bool = True) -> "Columns":
@@ -48,7 +51,14 @@ class Columns:
     def _read(cls, data: Any, is_column: Callable[[Any], bool]) -> "Columns":
         pairs, treedef = jax.tree_util.tree_flatten_with_path(_as_tree(data, is_column))
         names = [jax.tree_util.keystr(path) for path, _ in pairs]
-        return cls(names, [_as_array(leaf) for _, leaf in pairs], treedef)
+        given = [leaf for _, leaf in pairs]
+        return cls(names, list(map(_as_array, given)), treedef, given)
+
+    @functools.cached_property
+    def on_host(self) -> dict[int, str]:
+        """The arrays that no device takes, each with the end of a sentence that says why."""
+        reasons = (_why_on_host(array) or _why_rounded(array) for array in self.arrays)
+        return {i: why for i, why in enumerate(reasons) if why}
 
     def _lengths(self, scalars: bool = True) -> set[int]:
         return {len(x) if x.ndim else -1 for x in self.arrays if x.ndim or not scalars}
@@ -59,7 +69,7 @@ class Columns:
 
     def for_the_devices(self, what: str) -> tuple[list[np.ndarray], BatchSpec]:
         """The arrays of numbers, and a spec in which each other one is a `HostColumn`."""
-        on_host = {i: why for i, array in enumerate(self.arrays) if (why := _why_on_host(array))}
+        on_host = self.on_host
         kept = [i for i in range(len(self.arrays)) if i not in on_host]
         if on_host and not any(self.arrays[i].ndim for i in kept):
             raise TypeError(next(what + self.names[i] + why for i, why in on_host.items()))
@@ -101,12 +111,11 @@ def is_frame(data: Any) -> bool:
     return pandas is not None and isinstance(data, pandas.DataFrame)
 
 
-def frames_in(data: Any) -> Iterator[Any]:
-    for leaf in jax.tree.leaves(data, _is_column):
-        if is_frame(leaf):
-            yield leaf
-        elif fields := _fields(leaf):
-            yield from frames_in(fields)
+def mapped_file(array: Any) -> np.memmap | None:
+    """The memory map of which this is a view, if it is one."""
+    while isinstance(array, np.ndarray) and not isinstance(array.base, mmap.mmap):
+        array = array.base
+    return array if isinstance(array, np.memmap) else None
 
 
 def _device_dtype(array: np.ndarray) -> np.dtype:
@@ -115,13 +124,15 @@ def _device_dtype(array: np.ndarray) -> np.dtype:
 
 
 def _as_tree(data: Any, is_column: Callable[[Any], bool]) -> Any:
-    """DataFrames and other mappings become dicts. Lists of plain values become leaves."""
+    """Mappings become dicts, and DataFrames `Frame`s. Lists of plain values become leaves."""
 
     def convert(node: Any) -> Any:
         if (fields := _fields(node)) is None:
             return _Listed(node) if is_column(node) else node
         fields = {name: _as_tree(value, is_column) for name, value in fields.items()}
-        return fields if is_frame(node) or isinstance(node, Mapping) else Record(type(node), fields)
+        if is_frame(node):
+            return Frame(fields)
+        return fields if isinstance(node, Mapping) else Record(type(node), fields)
 
     return jax.tree.map(convert, data, is_leaf=is_column)
 
@@ -182,6 +193,8 @@ def _as_array(leaf: Any) -> np.ndarray:
         leaf = leaf.detach().cpu()
         if "bfloat16" in str(leaf.dtype):
             leaf = leaf.float().numpy().astype(jax.numpy.bfloat16)
+    elif np.ma.is_masked(leaf) if isinstance(leaf, np.ndarray) else False:
+        leaf = leaf.astype(np.result_type(leaf.dtype, np.float16)).filled(np.nan)
     try:
         array = np.asarray(leaf)
         if array.dtype.kind == "O" and array.ndim == 1:  # a column whose cells may be arrays
@@ -212,4 +225,22 @@ def _why_on_host(array: np.ndarray) -> str:
     return (
         f" holds {held}, and a device takes only rectangular arrays of numbers. Such a column "
         "stays on the host, where no compiled function can read it. To use it, encode it or pad it."
+    )
+
+
+def _why_rounded(array: np.ndarray) -> str:
+    """The same for a column of integers with a blank cell, which pandas turns into floats."""
+    if array.dtype != np.float64 or array.ndim != 1 or _device_dtype(array) == array.dtype:
+        return ""
+    if mapped_file(array) is not None or not (blank := np.isnan(array)).any():
+        return ""
+    known = array[~blank]
+    with np.errstate(over="ignore"):
+        changed = known[known.astype(np.float32) != known]
+    if not len(changed) or (known != np.floor(known)).any():
+        return ""
+    return (
+        f" holds whole numbers and a blank, so it would go to the device as float32, and "
+        f"{changed[0]:.0f} would be rounded. Such a column stays on the host. To use it, fill the "
+        'blanks, as with .fillna(-1).astype(int), or accept the rounding with .astype("float32").'
     )

@@ -20,11 +20,13 @@ _DEALT_BYTES = 64 * 2**20
 class DeviceFeed(Feed):
     never_waits = True
 
-    def __init__(self, data: Arrays, mesh: MeshConfig) -> None:
-        super().__init__(data)
+    arrays: Arrays
+
+    def __init__(self, given: Arrays, data: Arrays, mesh: MeshConfig) -> None:
+        super().__init__(given, data)
         self._mesh, self._count = mesh, len(data)
         self._dealt: tuple[int, list[list[Any]]] | None = None
-        whole = data._whole
+        whole = data._contents.whole
         full, rest = divmod(data._rows, data._batch_size)
         # A pass is its full batches, and then perhaps a short one: their counts and their rows.
         parts = (full, data._batch_size), (len(data) - full, rest)
@@ -37,7 +39,7 @@ class DeviceFeed(Feed):
 
     @property
     def resident_bytes(self) -> int:
-        return int(self.data._whole.device_bytes(self._mesh))
+        return int(self.arrays._contents.whole.device_bytes(self._mesh))
 
     def spec(self) -> BatchSpec | None:
         return None if self.at_end() else self._specs[self.index >= self._parts[0][0]]
@@ -54,7 +56,7 @@ class DeviceFeed(Feed):
         which = int(self.index >= self._parts[0][0])
         spec, size = self._specs[which], self._parts[which][0]
         begin = self.index - which * self._parts[0][0]
-        pool = [] if spec.pool_rows is None else self.data._pool.on(self._mesh)
+        pool = [] if spec.pool_rows is None else self.arrays._contents.pool.on(self._mesh)
         return BatchSlice(spec, self._stacks()[which], pool, begin, min(limit, size - begin))
 
     def at_end(self) -> bool:
@@ -65,10 +67,10 @@ class DeviceFeed(Feed):
         return True
 
     def _stacks(self) -> list[list[Any]]:
-        number = self.passes if self.data._shuffle else 0
+        number = self.passes if self.arrays._shuffle else 0
         if self._dealt is None or self._dealt[0] != number:
             mesh, self._dealt = self._mesh, None
-            order, tables = self.data._order(number), []
+            order, tables = self.arrays._order(number), []
             for count, size in self._parts:
                 table = np.zeros((count, mesh.padded(size)), np.int32)
                 table[:, :size] = order[: count * size].reshape(-1, size)
@@ -79,9 +81,9 @@ class DeviceFeed(Feed):
                 stacks = [[put(table, rows)] for table in tables]
             else:
                 given = [put(table, rows) for table in tables] if mesh.several_hosts else tables
-                deal = _dealer(mesh.replicated, rows, self.data._whole.shapes)
+                deal = _dealer(mesh.replicated, rows, self.arrays._contents.whole.shapes)
                 with no_context_mesh():
-                    stacks = deal(self.data._pool.on(mesh), given)
+                    stacks = deal(self.arrays._contents.pool.on(mesh), given)
             self._dealt = number, stacks
         return self._dealt[1]
 

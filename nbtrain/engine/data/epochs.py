@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _HOLDERS = ("sampler", "batch_sampler", "dataset")
-_LAST_SET = "_nbtrain_epoch"  # on the user's object, which a later Trainer may get too
+# On the user's object, which a later Trainer may get too.
+_LAST_SET, _ENDED = "_nbtrain_epoch", "_nbtrain_epochs_ended"
 
 
 def set_epoch(iterable: Any, number: int | None) -> int | None:
@@ -26,6 +27,23 @@ def set_epoch(iterable: Any, number: int | None) -> int | None:
                 setattr(target, _LAST_SET, number)
         epochs.append(now)
     return epochs[0] if epochs else None
+
+
+def end_epoch(loader: Any) -> None:
+    """Call a loader's `on_epoch_end`, in which one of Keras's kind reshuffles."""
+    if callable(getattr(loader, "on_epoch_end", None)):
+        loader.on_epoch_end()
+        setattr(loader, _ENDED, getattr(loader, _ENDED, 0) + 1)
+
+
+def catch_up(loader: Any, number: int) -> None:
+    """Bring such a loader to pass `number`, as a new one needs after a resume, and begin that."""
+    if callable(getattr(loader, "on_epoch_end", None)):
+        begin = getattr(loader, "on_epoch_begin", lambda: None)
+        for _ in range(getattr(loader, _ENDED, 0), number):
+            begin()
+            end_epoch(loader)
+        begin()
 
 
 def random_states(iterable: Any) -> list[str] | None:
@@ -66,16 +84,16 @@ def _generators(iterable: Any) -> list[Any]:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(iterable, torch.utils.data.DataLoader):
         return []
-    found = [one.generator for one in _parts(iterable) if hasattr(one, "generator")]
+    found = [one.generator for one in parts(iterable) if hasattr(one, "generator")]
     found = [torch.default_generator if one is None else one for one in found]
     return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
 
 
 def _targets(iterable: Any) -> list[Any]:
-    return [one for one in _parts(iterable) if callable(getattr(one, "set_epoch", None))]
+    return [one for one in parts(iterable) if callable(getattr(one, "set_epoch", None))]
 
 
-def _parts(iterable: Any) -> list[Any]:
+def parts(iterable: Any) -> list[Any]:
     if inspect.isgenerator(iterable):  # such as `dataset.iter(batch_size)`, before its first batch
         iterable = inspect.getgeneratorlocals(iterable).get("self")
     found = [iterable]

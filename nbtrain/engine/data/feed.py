@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from nbtrain.engine.data import sources
+from nbtrain.engine.data.arrays import Arrays
+from nbtrain.engine.data.held import HeldBatches
 from nbtrain.engine.data.spec import BatchSlice, BatchSpec
 from nbtrain.engine.state import DataPosition
 
@@ -19,8 +21,11 @@ class Feed(abc.ABC):
     never_waits = sets_epochs = False
     last_read: Any = None  # a loader's newest batch, with the columns that stay on the host
 
-    def __init__(self, data: Any) -> None:
+    held: HeldBatches | None = None
+
+    def __init__(self, data: Any, arrays: Arrays | None = None) -> None:
         self.data, self.one_shot = data, isinstance(data, Iterator)
+        self.arrays = arrays  # if the data is an `Arrays`: as it was when the feed was opened
         self.passes = self.index = 0
         self.loader_epoch: int | None = None  # what the loader's `set_epoch` holds for this pass
         self.loader_random: list[str] | None = None  # its generators, as this pass began
@@ -43,7 +48,14 @@ class Feed(abc.ABC):
 
     def identify(self) -> tuple[dict[str, Any] | None, int | None]:
         """The settings of an `Arrays` and the length of a pass, as the data has them now."""
-        return sources.settings(self.data), sources.length(self.data)
+        if self.arrays is not None:
+            return self.arrays._settings(), len(self.arrays)
+        return None, sources.length(self.data)
+
+    @property
+    def digest(self) -> str | None:
+        """Of the contents of an `Arrays`."""
+        return None if self.arrays is None else self.arrays._contents.digest
 
     def position(self) -> DataPosition:
         at = self.passes, self.index, self.iterator_state
@@ -52,6 +64,10 @@ class Feed(abc.ABC):
     def seek(self, passes: int, index: int, iterator_state: Any = None) -> None:
         self.passes, self.index = passes, index
         self.loader_epoch = self.loader_random = None
+
+    def next_pass(self) -> None:
+        """All batches of this pass are used."""
+        self.seek(self.passes + 1, 0)
 
     def advance(self, count: int) -> None:
         self.index += count

@@ -14,6 +14,7 @@ import jax
 
 from nbtrain._checks import warn
 from nbtrain.engine.data import epochs, sources
+from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.batches import Columns
 from nbtrain.engine.data.feed import Feed, GiveUp
 from nbtrain.engine.data.spec import BatchSlice, BatchSpec
@@ -33,8 +34,15 @@ class HostFeed(Feed):
     `before_reading` makes the user's model current, since a loader may read it, as in self-play.
     """
 
-    def __init__(self, data: Any, mesh: MeshConfig, before_reading: Callable[[], None]) -> None:
-        super().__init__(data)
+    def __init__(
+        self,
+        data: Any,
+        mesh: MeshConfig,
+        before_reading: Callable[[], None],
+        arrays: Arrays | None = None,
+    ) -> None:
+        super().__init__(data, arrays)
+        self._buffers: deque[StagingBuffer] = deque()
         self._mesh, self._before_reading = mesh, before_reading
         self._interrupted = self._has_met_empty = False
         self._iterator: Iterator[Any] | None = None
@@ -76,6 +84,13 @@ class HostFeed(Feed):
         self._iterator_state = staged.iterator_state
         if staged.taken == staged.count:
             self._buffers.popleft()
+            if self.held is not None:
+                self.held.retire(staged)
+
+    def next_pass(self) -> None:
+        super().next_pass()
+        if self.sets_epochs:
+            interruptible(epochs.end_epoch, self.data)
 
     def at_end(self) -> bool:
         return self._head(1, None) is None and self._error is None
@@ -98,7 +113,7 @@ class HostFeed(Feed):
             return  # it cannot go back, and skipping would lose batches
         super().seek(passes, index)
         self._read_index, self._iterator_state = index, iterator_state
-        self._buffers: deque[StagingBuffer] = deque()
+        self._buffers = deque()
         self._iterator, self._ended = None, False
         self._error: BaseException | None = None
 
@@ -162,16 +177,23 @@ class HostFeed(Feed):
                     self._pass_over()
                     continue
                 leaves, spec = columns.for_the_devices("batch")
-                if staged is None or not staged.add(leaves, spec.treedef):
-                    return self._start_buffer(leaves, spec, at)
+                is_first = staged is None or not staged.add(leaves, spec.treedef)
+                if is_first:
+                    self._start_buffer(leaves, spec, at)
+                if self.held is not None:
+                    self._buffers[-1].keep_on_the_host(columns)
+                if is_first:
+                    return
+            assert staged is not None
             self._read_index += 1
             if not staged.open:
                 return
 
     def _open_pass(self) -> Iterator[Any]:
         """A pass that was begun keeps the epoch that its loader had then, or else is left alone."""
-        iterable = sources.iterable_of(self.data)
+        iterable = sources.iterable_of(self.data) if self.arrays is None else self.arrays
         if self.sets_epochs and not self.one_shot:
+            epochs.catch_up(iterable, self.passes)
             wanted = self.loader_epoch if self._read_index else self.passes
             self.loader_epoch = epochs.set_epoch(iterable, wanted)
             if self.loader_random is not None:
@@ -192,6 +214,8 @@ class HostFeed(Feed):
         if self._buffers:
             self._buffers[-1].open = False
         self._buffers.append(StagingBuffer(leaves, spec, self._mesh, iterator_state))
+        if self.held is not None:
+            self.held.add(self.passes, self._read_index, self._buffers[-1])
         self._read_index += 1
 
     def _end_pass(self) -> None:
@@ -203,6 +227,8 @@ class HostFeed(Feed):
                 "one, or pass a function that does."
             )
         self._ended = True
+        if self.held is not None:
+            self.held.end_pass(self.passes, self._read_index)
         self.length = None if self.one_shot else self._read_index
 
     def _raise_error(self) -> None:

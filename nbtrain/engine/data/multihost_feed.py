@@ -8,13 +8,12 @@ import itertools
 import zlib
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from nbtrain._checks import warn
 from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import GiveUp
 from nbtrain.engine.data.host_feed import HostFeed
@@ -38,8 +37,8 @@ class _Stack:
 
 
 class MultihostFeed(HostFeed):
-    """A batch is the processes' rows in order. All take each slice together, so a pass ends for
-    all when it ends for one."""
+    """A batch is the processes' rows in order. All take each slice together. A pass of training
+    ends for all when it ends for one. In any other, those that have ended give no more rows."""
 
     def __init__(self, data: Any, mesh: MeshConfig, before_reading: Callable[[], None]) -> None:
         self._whole_mesh, self._own_mesh = mesh, _own_replicas(mesh)
@@ -69,7 +68,8 @@ class MultihostFeed(HostFeed):
         return min(sum(one.count - one.taken for one in own) for own in self._offered) or None
 
     def peek(self, limit: int, give_up: GiveUp | None = None) -> BatchSlice | None:
-        if not all(self._offered) and not self._next_comes() & {_ENDED, _FAILED}:
+        coming, final = self._next_comes(), {_FAILED, _ENDED} if self.sets_epochs else {_FAILED}
+        if coming - {_ENDED} and not coming & final:
             if (staged := self._head(limit, None)) is not None:
                 self._stage(staged)
             if not self.one_shot:
@@ -80,10 +80,14 @@ class MultihostFeed(HostFeed):
             self._forget_offers()
             self._raise_error()
             raise RuntimeError(f"The data failed on process {process}. See its error.")
-        if not all(self._offered):
-            self._warn_of_rest()
+        if not (all if self.sets_epochs else any)(self._offered):
             return None
-        stacks, staged = [own[0] for own in self._offered], self._buffers[0]
+        if self._buffers:
+            self._newest = self._buffers[0]
+        if all(self._offered):
+            self._newest_stacks = [own[0] for own in self._offered]
+        staged, pairs = self._newest, zip(self._offered, self._newest_stacks, strict=True)
+        stacks = [own[0] if own else replace(last, rows=0) for own, last in pairs]
         if len({one.kind for one in stacks}) > 1:
             raise ValueError(
                 "The processes' batches differ in more than their rows. This one's is "
@@ -102,8 +106,11 @@ class MultihostFeed(HostFeed):
         return []  # only all processes together know a batch's rows
 
     def advance(self, count: int) -> None:
-        super().advance(count)
-        for own in self._offered:
+        if self._buffers:
+            super().advance(count)
+        else:
+            self.index += count
+        for own in filter(None, self._offered):
             own[0].taken += count
             if own[0].taken == own[0].count:
                 own.popleft()
@@ -136,16 +143,6 @@ class MultihostFeed(HostFeed):
         length = self.length
         super()._end_pass()
         self.length = length
-
-    def _warn_of_rest(self) -> None:
-        """Training may drop a few batches, but a mean over held-out data is meant to be whole."""
-        longer = [i for i, own in enumerate(self._offered) if own or self._after[i] == _MORE]
-        if longer and not self.sets_epochs:
-            warn(
-                f"After {self.index:,} batches, the data of process {self._after.index(_ENDED)} "
-                f"has ended, and that of process {longer[0]} has not. The rest is left out. Give "
-                "each process as many batches, or give all the same nbtrain.Arrays."
-            )
 
     def _forget_offers(self) -> None:
         self._offered, self._after = [deque[_Stack]()], [_UNKNOWN]
@@ -191,7 +188,7 @@ class MultihostFeed(HostFeed):
         """Uneven rows belong to other processes' replicas, so all get the whole batch."""
         leaves = []
         for buffer in staged.buffers:
-            own = buffer[staged.taken, ...]
+            own = buffer[min(staged.taken, staged.count - 1), ...]  # if ended, for its shape
             if own.ndim:
                 padded = np.resize(own[: staged.spec.rows], (max(rows), *own.shape[1:]))
                 parts = zip(hosts.gather(padded), rows, strict=True)

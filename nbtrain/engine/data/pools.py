@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nbtrain.engine.data.batches import mapped_file
 from nbtrain.engine.data.spec import BatchSpec, flat_shape
 from nbtrain.engine.mesh import MeshConfig, check_range, put
 
@@ -29,7 +30,7 @@ class Pool:
                 for name, (leaf, dtype) in zip(self._whole.describe(), pairs, strict=True):
                     check_range(name, leaf, dtype)
                 self._make_room(mesh)
-                flat = (np.asarray(x, dtype).reshape(flat_shape(x.shape)) for x, dtype in pairs)
+                flat = (_own(x, dtype, mesh).reshape(flat_shape(x.shape)) for x, dtype in pairs)
                 self._arrays[mesh.jax_mesh] = [put(x, mesh.replicated) for x in flat]
             _placed[self] = None
             return self._arrays[mesh.jax_mesh]
@@ -41,3 +42,9 @@ class Pool:
         for pool, size in zip(pools, sizes, strict=True):
             if missing > 0:
                 pool._arrays, missing = {}, missing - size
+
+
+def _own(leaf: np.ndarray, dtype: np.dtype, mesh: MeshConfig) -> np.ndarray:
+    """On a CPU, JAX may use the array's own memory, where a later change would show at once."""
+    is_fixed = mapped_file(leaf) is not None and not leaf.flags.writeable
+    return np.array(leaf, dtype, copy=True if mesh.platform == "cpu" and not is_fixed else None)

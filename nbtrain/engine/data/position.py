@@ -9,6 +9,7 @@ from nbtrain.engine.data import sources
 from nbtrain.engine.data.arrays import Arrays, describe
 from nbtrain.engine.data.device_feed import DeviceFeed
 from nbtrain.engine.data.feed import Feed
+from nbtrain.engine.data.held import HeldBatches
 from nbtrain.engine.data.host_feed import HostFeed
 from nbtrain.engine.data.multihost_feed import MultihostFeed
 from nbtrain.engine.live import LiveState
@@ -19,11 +20,14 @@ def open_feed(data: Any, live: LiveState, what: str = "data", beside: Iterable[F
     sources.check(data, what)
     mesh = live.mesh
     if isinstance(data, Arrays):
+        beside = list(beside)
+        arrays = next((one.arrays for one in beside if one.data is data), None) or data._now()
         others = {id(one.data): one.resident_bytes for one in beside if one.data is not data}
         room = mesh.room_for_data() - sum(others.values())
-        if data._whole.device_bytes(mesh) <= room and data._rows < 2**31:
-            return DeviceFeed(data, mesh)
-    elif mesh.several_hosts:
+        if arrays._contents.whole.device_bytes(mesh) <= room and arrays._rows < 2**31:
+            return DeviceFeed(data, arrays, mesh)
+        return HostFeed(data, mesh, live.push, arrays)
+    if mesh.several_hosts:
         return MultihostFeed(data, mesh, live.push)
     return HostFeed(data, mesh, live.push)
 
@@ -38,13 +42,20 @@ class TrainingFeeds:
 
     def find(self, data: Any) -> Feed:
         """The feed that a fit on `data` would use, at its position."""
-        for feed in (self._current, *self._parked):
+        known = [self._current, *self._parked]
+        if isinstance(data, Arrays):
+            known = [fresh := self._open(data)]
+            if (last := self._current) and last.data is data and last.digest == fresh.digest:
+                known = [last]  # it may have dealt this pass already
+        for feed in known:
             # Each look-up of a method makes a new object.
             if feed and (feed.data is data or (inspect.ismethod(data) and feed.data == data)):
                 feed.identity = feed.identify()
                 break
         else:
             feed = self._open(data)
+            if not (sources.bears_rereading(data) or self._live.mesh.several_hosts):
+                feed.held = HeldBatches()
             if feed.one_shot:
                 self._parked.append(feed)
         at, (arrays, length) = self._live.value.position, feed.identity
@@ -70,6 +81,10 @@ class TrainingFeeds:
         following = self._open(data)
         following.seek(feed.passes + 1, 0)
         return following
+
+    def held_of(self, data: Any) -> HeldBatches | None:
+        """The newest batches of the last fit's data."""
+        return self._current.held if self._current and self._current.data is data else None
 
     def use(self, feed: Feed) -> None:
         self._current = feed

@@ -3,12 +3,15 @@
 import base64
 import itertools
 import json
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbtrain._checks import warn
+from nbtrain.engine.data import epochs
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.batches import is_empty, is_frame
+from nbtrain.engine.data.held import HeldBatches
 
 # Grain's iterators, and torchdata's.
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
@@ -36,8 +39,12 @@ def check(data: Any, what: str) -> None:
         )
 
 
-def settings(data: Any) -> dict[str, Any] | None:
-    return data._settings() if isinstance(data, Arrays) else None
+def bears_rereading(data: Any) -> bool:
+    """Whether this kind of data is known to stay as it is when another reader goes through it."""
+    if (torch := sys.modules.get("torch")) and isinstance(data, torch.utils.data.DataLoader):
+        return not isinstance(data.dataset, torch.utils.data.IterableDataset)
+    of_grain = type(data).__module__.startswith("grain.") and not isinstance(data, Iterator)
+    return of_grain or isinstance(data, Arrays) or type(data) in (list, tuple)
 
 
 def length(data: Any) -> int | None:
@@ -58,11 +65,13 @@ def iterable_of(data: Any) -> Any:
 def open_pass(iterable: Any, number: int, index: int, iterator_state: Any) -> Iterator[Any]:
     """An iterator that stands before batch `index`, counted without the empty ones. The state is
     of an earlier index."""
-    if isinstance(iterable, Arrays):
+    if isinstance(iterable, Arrays | HeldBatches):
         return iterable._batches(number, index)
-    iterator = iter(iterable)
+    # Python would go on asking for items until an IndexError, which a slice never raises.
+    count = None if isinstance(iterable, Iterable) else length(iterable)
+    iterator = iter(iterable) if count is None else map(iterable.__getitem__, range(count))
     setter = next((set for _, set in _STATE_METHODS if hasattr(iterator, set)), None)
-    if iterator_state is not None and setter is not None:
+    if iterator_state is not None and setter is not None and not _is_shuffled_stream(iterable):
         encoded = iterator_state.get("bytes")
         state = iterator_state["state"] if encoded is None else base64.b64decode(encoded)
         getattr(iterator, setter)(state)
@@ -87,6 +96,19 @@ def state_of(iterator: Any, index: int) -> dict[str, Any] | None:
     except (TypeError, ValueError, NotImplementedError):
         return None
     return {"index": index, "state": kept} if state is not None and kept == state else None
+
+
+def _is_shuffled_stream(iterable: Any) -> bool:
+    """Whether it reads a Hugging Face stream through a shuffle buffer, which no state holds."""
+    waiting = [
+        vars(one).get("_ex_iterable") for one in epochs.parts(iterable) if hasattr(one, "__dict__")
+    ]
+    for stage in waiting:  # it grows
+        if "BufferShuffled" in type(stage).__name__:
+            return True
+        inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+        waiting += [one for one in inner if one is not None]
+    return False
 
 
 def _is_iterable(data: Any) -> bool:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nbtrain.engine.data.batches import Columns
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.mesh import MeshConfig, no_context_mesh, put
 
@@ -54,6 +55,7 @@ class StagingBuffer:
         for i in self._wide:
             slot, shape, dtype = self._slots[i]
             self._slots[i] = np.empty(slot.shape, dtype), shape, dtype
+        self._on_host: dict[int, tuple[Any, dict[int, np.ndarray]]] = {}  # by the batch
         self.add(leaves, spec.treedef)
         self._leave_out_unfit()
 
@@ -68,6 +70,29 @@ class StagingBuffer:
         self.count = count + 1
         self.open = self.count < self.spec.capacity
         return True
+
+    def keep_on_the_host(self, columns: Columns) -> None:
+        """Those columns of the newest batch that no device takes."""
+        if own := {i: columns.arrays[i].copy() for i in columns.on_host}:
+            self._on_host[self.count - 1] = columns.treedef, own
+
+    def batch(self, index: int) -> Any:
+        """A batch again, with all its columns."""
+        leaves = [slot[index, ...] for slot, *_ in self._slots]
+        treedef, own = self._on_host.get(index, (self._given.treedef, {}))
+        for i, array in own.items():
+            leaves.insert(i, array)
+        return treedef.unflatten(leaves)
+
+    def retire(self) -> int:
+        """Let go of all that `batch` does not need. Returns the bytes of what is left."""
+        self.stack, self.buffers, self._all_buffers = None, [], []
+        if 2 * self.count <= self.spec.capacity:
+            self._slots = [
+                (x[: self.count].copy(), shape, dtype) for x, shape, dtype in self._slots
+            ]
+        on_host = (array for _, own in self._on_host.values() for array in own.values())
+        return sum(slot.nbytes for slot, *_ in self._slots) + sum(x.nbytes for x in on_host)
 
     def close(self) -> None:
         self.open = False

@@ -17,6 +17,7 @@ class Executable:
 
     def __init__(self) -> None:
         self._job: Future[jax.stages.Compiled] | None = None
+        self.digest = ""  # of its fingerprint, once somebody has needed that
 
     @property
     def has_begun(self) -> bool:

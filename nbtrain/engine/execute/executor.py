@@ -36,6 +36,7 @@ class Executor:
         self.live, self.clock = live, Clock()
         self.programs = ProgramSet(live, earlier or EarlierCalls(), guard)
         self.marks_steps = False  # for a profile: each is a dispatch of its own, with its number
+        self.trained: dict[ChunkProgram, int] = {}  # the programs that have, and their first steps
         self._lr_scale: tuple[float, jax.Array] | None = None
         self._in_flight: deque[Dispatch] = deque()
         # Virtual CPU devices share a few threads, and a longer queue deadlocks their collectives.
@@ -124,6 +125,7 @@ class Executor:
             streams, pairs = state.graph.streams(), zip(program.written, written, strict=True)
             written = [new if i in streams else state.leaves[i] for i, new in pairs]
         if program.training:
+            self.trained.setdefault(program, state.counts.step + 1)
             self.live.advance(count, program.written, written)
         return Dispatch(program, count, table, tensors, state.changes, skip)
 

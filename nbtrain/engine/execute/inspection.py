@@ -2,21 +2,20 @@
 
 import collections
 import re
-import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.step.metrics import Rows
-from nbtrain.engine.step.steps import Step, StepInput
+from nbtrain.engine.step.steps import Fixed, Step, StepInput
+from nbtrain.engine.step.tracing import current_code
 
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
@@ -74,23 +73,18 @@ def dry_run(executor: Executor, step: Step, feed: Feed) -> DryRun:
     )
 
 
-def debug(live: LiveState, step: Step, feed: Feed, *, deep: bool) -> Any:
-    """What the user's function returns for the next batch, uncompiled.
-
-    JAX traces a `jax.checkpoint` even so, and keeps that. With `deep` it finds nothing in its
-    caches, at the price of compiling each operation again.
-    """
+def debug(live: LiveState, step: Step, feed: Feed) -> Any:
+    """What the user's function returns for the next batch, uncompiled."""
     batches, state, mesh = feed.peek(1), live.value, live.mesh
     assert batches is not None
     spec, leaves = batches.spec, [hosts.to_numpy(stack)[batches.start] for stack in batches.stack]
     if spec.pool_rows is not None:
         pairs = zip(batches.pool, spec.shapes, strict=True)
         leaves = [np.asarray(x)[leaves[0]].reshape(len(leaves[0]), *s[1:]) for x, s in pairs]
-    unique = {"nbtrain": uuid.uuid4().hex} if deep else {}
-    with jax.set_mesh(mesh.jax_mesh), jax.disable_jit(), set_xla_metadata(**unique):
+    with jax.set_mesh(mesh.jax_mesh), jax.disable_jit(), current_code():
         cut = [jnp.asarray(x[: spec.rows] if x.ndim else x) for x in leaves]
         batch = spec.treedef.unflatten(cut)
-        given = StepInput(batch, state.key, jnp.int32(state.counts.step), 0)
+        given = StepInput(batch, state.key, jnp.int32(state.counts.step), 0, 1.0, Fixed.of(state))
         returned, changes = step.call(state.graph, state.leaves, given)
         values, _ = step.outcome(state.graph, state.leaves, returned, changes)
         step.reduce(values, Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh))

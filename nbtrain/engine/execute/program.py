@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nbtrain.engine import digests
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute import cache
 from nbtrain.engine.mesh import MeshConfig, put
@@ -22,7 +23,7 @@ from nbtrain.engine.step.fingerprint import Fingerprint
 from nbtrain.engine.step.guard import guarded
 from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor
 from nbtrain.engine.step.products import flattened
-from nbtrain.engine.step.steps import Step, StepInput
+from nbtrain.engine.step.steps import Fixed, Step, StepInput
 from nbtrain.engine.step.tracing import trace
 
 _MAX_STEPS = 4096
@@ -49,16 +50,16 @@ class ChunkProgram:
         spec: BatchSpec,
         mesh: MeshConfig,
         guard: bool = False,
-        deep: bool = False,
     ) -> None:
         graph, number = state.graph, np.int32(0)
         self.graph, self.spec, self.training, self._mesh = graph, spec, step.training, mesh
         self._key = jax.ShapeDtypeStruct(state.key.shape, state.key.dtype, sharding=mesh.replicated)
         rows = Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh)
         self._lr_scale = jax.ShapeDtypeStruct((), jnp.result_type(float), sharding=mesh.replicated)
-        given = StepInput(spec.batch(), self._key, number, number, self._lr_scale)
+        self._fixed = Fixed.of(state)
+        given = StepInput(spec.batch(), self._key, number, number, self._lr_scale, self._fixed)
         with jax.set_mesh(mesh.jax_mesh):
-            traced = trace(functools.partial(step, graph, rows), graph.structs, given, deep=deep)
+            traced = trace(functools.partial(step, graph, rows), graph.structs, given)
             self.step = flattened(traced, mesh)
         self._constants = Constants(self.step, training=step.training)
         self._fingerprint = Fingerprint(self.step.jaxpr, self._constants)
@@ -102,6 +103,26 @@ class ChunkProgram:
         """The same for programs that take the same time."""
         return hash(self._fingerprint.structure)
 
+    @functools.cached_property
+    def digest(self) -> tuple[str, str]:
+        """Of the batch's shapes, and of all that a step does with it. Any process gets the same."""
+        executable = self.executable()
+        executable.digest = executable.digest or self._fingerprint.digest()
+        constants = map(digests.of_array, self._constants.values)
+        parts = jax.__version__, executable.digest, self._text, self.written, *constants
+        return digests.of_all(self.spec.describe().items()), digests.of_all(parts)
+
+    @functools.cached_property
+    def _text(self) -> bytes | None:
+        """A hash of the lowered program, where the fingerprint does not cover all of it."""
+        if self._fingerprint.complete:
+            return None
+        return hashlib.sha256(self.lower().as_text().encode()).digest()
+
+    def is_comparable(self, state: TrainState) -> bool:
+        """Whether a trace for that state can differ from this one only by an edit of the code."""
+        return self.graph.structs == state.graph.structs and self._fixed == Fixed.of(state)
+
     def computes_as(self, other: "ChunkProgram") -> bool:
         """Whether two traces for one batch spec are of the same code."""
         same = self._fingerprint.structure == other._fingerprint.structure
@@ -109,10 +130,8 @@ class ChunkProgram:
 
     def executable(self) -> cache.Executable:
         if self._executable is None:
-            found, text = self._fingerprint, None
-            if not found.complete:
-                text = hashlib.sha256(self.lower().as_text().encode()).digest()
-            key = found.structure, tuple(found.callbacks), text, self._surroundings()
+            found = self._fingerprint
+            key = found.structure, tuple(found.callbacks), self._text, self._surroundings()
             keep = not found.callbacks and found.embedded_bytes <= _MAX_SHARED_BYTES
             self._executable = cache.find(key, keep=keep)
         return self._executable
@@ -184,7 +203,7 @@ class ChunkProgram:
         return inputs, outputs, self.training, guard, loop, repr(settings)
 
     def _casts(self) -> Any:
-        """A loop's state keeps its dtypes, so a variable first needs the one that a step gives."""
+        """A loop's state keeps its types, so a variable first needs the one that a step gives."""
         for i, new in self.step.changes.items():
             name, old = self.graph.names[i], self.graph.structs[i]
             if new.shape != old.shape:
@@ -192,8 +211,8 @@ class ChunkProgram:
                     f"A step changes the shape of {name} from {old.shape} to {new.shape}. Create "
                     f"it with the shape that it will have. {SURGERY}"
                 )
-            if new.dtype != old.dtype:
-                yield name, new.dtype
+            if new.dtype != old.dtype or (old.weak_type and not new.weak_type):
+                yield name, new
 
     def _chunk(
         self, written: Any, others: Any, fixed: Any, data: Any, carried: Any, where: Any
@@ -209,12 +228,12 @@ class ChunkProgram:
             leaves = dict(zip(self.written + self.unwritten, written + others, strict=True))
             batch = self.spec.read(stack, pool, start + i, mesh)
             given = StepInput(batch, key, first_step + i * self.training, first_index + i, lr_scale)
-            before, sound = replaced(structs, leaves), None
+            before, sound = list(map(mesh.fetched, replaced(structs, leaves), structs)), None
             changes, measures = step(before, given)
             if self.guard:
                 losses = [measures[name].total for name in self._losses]
                 sound, changes = guarded(losses, before, changes, self.graph.streams())
-            written = [mesh.constrain(changes[j], structs[j].sharding) for j in self.written]
+            written = [mesh.stored(changes[j], structs[j]) for j in self.written]
             table = mesh.constrain(_store(table, self._row(measures, sound), i), mesh.by_rows(1))
             tensors = {k: _fold(held, measures[k], i, sound) for k, held in tensors.items()}
             return written, table, tensors

@@ -1,13 +1,10 @@
 """The programs of one call, such as a fit. Each call traces the user's code as it is then."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
-
-import jax
 
 from nbtrain._checks import warn
 from nbtrain.engine.data.spec import BatchSpec
@@ -15,7 +12,7 @@ from nbtrain.engine.execute.cache import Executable
 from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.engine.live import LiveState
-from nbtrain.engine.mesh import no_context_mesh
+from nbtrain.engine.mesh import retyped
 from nbtrain.engine.step.steps import Step
 
 THREAD = "nbtrain-compile"
@@ -31,7 +28,6 @@ class EarlierCalls:
     executables: dict[tuple[str, bool, BatchSpec], Executable] = field(default_factory=dict)
     trained: dict[BatchSpec, ChunkProgram] = field(default_factory=dict)  # to tell an edit
     evaluated: BatchSpec | None = None  # in the last fit
-    deep: bool = False  # the user's code has functions that JAX would keep
 
 
 class ProgramSet:
@@ -56,7 +52,7 @@ class ProgramSet:
         live = self._live
         while (program := self._trace(step, spec)).casts:
             arrays = live.value.arrays()
-            cast = {name: _cast(arrays[name], dtype) for name, dtype in program.casts.items()}
+            cast = {k: retyped(arrays[k], x.dtype, x.weak_type) for k, x in program.casts.items()}
             live.assign(live.value.with_arrays(cast))
         live.update(written=live.value.written.union(program.written))
         self._programs = {
@@ -109,22 +105,14 @@ class ProgramSet:
     def is_edited(self, step: Step) -> bool:
         """Whether the training step is another than in the last fit, with the same arrays."""
         before = next(iter(self._earlier.trained.values()), None)
-        if before is None or before.graph.structs != self._live.value.graph.structs:
+        if before is None or not before.is_comparable(self._live.value):
             return False
         return not self._is_unchanged(step, before)
 
     def _trace(self, step: Step, spec: BatchSpec) -> ChunkProgram:
-        live, earlier = self._live, self._earlier
+        live = self._live
         live.push()  # the function may close over the user's model
-        make = functools.partial(
-            interruptible, ChunkProgram, step, live.value, spec, live.mesh, self._guard
-        )
-        program = None
-        if not earlier.deep:
-            with contextlib.suppress(Exception):  # old code from JAX's caches may have caused it
-                program = make(False)
-        if program is None or program.step.may_be_stale():
-            program, earlier.deep = make(True), True
+        program = interruptible(ChunkProgram, step, live.value, spec, live.mesh, self._guard)
         if program.step.consts:
             live.assign(live.value)  # so none of them is donated
         return program
@@ -152,7 +140,7 @@ class ProgramSet:
         earlier, self._earlier.trained = self._earlier.trained, {x.spec: x for x in now.values()}
         shared = [spec for spec in earlier if spec in self._earlier.trained]
         for spec in (shared or list(earlier))[:1]:
-            comparable = earlier[spec].graph.structs == self._live.value.graph.structs
+            comparable = earlier[spec].is_comparable(self._live.value)
             if comparable and not self._is_unchanged(next(iter(now))[0], earlier[spec], reuse=True):
                 self._live.note(*EDITED)
 
@@ -172,12 +160,6 @@ class ProgramSet:
                 f"{step.function.role} has been compiled {len(earlier)} times, last because "
                 + _difference(earlier[-2].describe(), spec.describe())
             )
-
-
-@no_context_mesh()
-def _cast(leaf: Any, dtype: Any) -> Any:
-    abstract = isinstance(leaf, jax.ShapeDtypeStruct)
-    return leaf.update(dtype=dtype) if abstract else leaf.astype(dtype)
 
 
 def _difference(old: dict[str, str], new: dict[str, str]) -> str:

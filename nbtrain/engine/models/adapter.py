@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from nbtrain.engine.mesh import MeshConfig
+from nbtrain.engine.mesh import MeshConfig, is_weak
 
 Changes = dict[int, Any]  # new leaves, by their index
+OVERWRITTEN = "_overwrite_with_gradient"  # Flax's name for that collection
 SURGERY = "If you have added or resized layers, make a new Trainer for the model."
 
 
@@ -20,13 +21,15 @@ class Gradient(NamedTuple):
     loss: Any
     loss_at: Callable[[list[Any]], Any]
     lr_scale: Any
+    # It is shown the optimizer's `init`, its `update`, and the three trees that this gets.
+    observe: Callable[..., None] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class ModelGraph(abc.ABC):
     """All about a model and its optimizer but their arrays. Its methods are pure.
 
-    Programs are compiled for one such object. The last three fields are indices of leaves.
+    Programs are compiled for one such object. The last four fields are indices of leaves.
     """
 
     names: tuple[str, ...]
@@ -34,6 +37,11 @@ class ModelGraph(abc.ABC):
     weights: tuple[int, ...]  # what an export holds
     params: tuple[int, ...]
     trainable: tuple[int, ...]
+    overwritten: tuple[int, ...]  # by their gradients, as the scales of Flax's fp8 layers are
+
+    @property
+    def differentiated(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys((*self.trainable, *self.overwritten)))
 
     @abc.abstractmethod
     def train_call(self, fn: Callable[[Any], Any], leaves: Sequence[Any]) -> tuple[Any, Changes]:
@@ -68,7 +76,10 @@ class ModelGraph(abc.ABC):
         return returned, {}
 
     def with_dtypes(self, leaves: Sequence[Any]) -> Self:
-        structs = tuple(s.update(dtype=x.dtype) for s, x in zip(self.structs, leaves, strict=True))
+        structs = tuple(
+            struct.update(dtype=x.dtype, weak_type=is_weak(x))
+            for struct, x in zip(self.structs, leaves, strict=True)
+        )
         return self if structs == self.structs else replace(self, structs=structs)
 
     def hyperparams(self) -> Iterator[tuple[int, str, str, bool]]:

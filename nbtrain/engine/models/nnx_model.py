@@ -14,6 +14,7 @@ from flax import nnx
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models import nnx_optimizer, optimizers
 from nbtrain.engine.models.adapter import (
+    OVERWRITTEN,
     Changes,
     Gradient,
     Leaf,
@@ -23,6 +24,7 @@ from nbtrain.engine.models.adapter import (
     Weights,
 )
 from nbtrain.engine.models.nnx_leaves import annotations, is_variable, named_leaves
+from nbtrain.engine.models.sameness import is_same
 
 # Random streams and an optimizer's state belong to a run, not to the weights.
 _WEIGHTS = nnx.Not(nnx.Any(nnx.RngState, nnx.OptState))
@@ -108,13 +110,13 @@ class NnxAdapter(ModelAdapter):
         other._root, other._structure = self._root | {"optimizer": other.optimizer}, None
         params = nnx.state(self.model, other.optimizer.wrt)
         arrays = jax.tree.map(_value, params, is_leaf=is_variable)
-        optimizers.check_complex(other.optimizer.tx, arrays, list(named_leaves(params)), mesh)
+        optimizers.check_suits(other.optimizer.tx, other.optimizer.opt_state, arrays, mesh)
         return other
 
     def read(self, written: Sequence[Any]) -> list[Leaf] | None:
         graphdef, tree = nnx.split(self._root)
         leaves, treedef = jax.tree.flatten(tree)
-        same_shape = self._structure == (graphdef, treedef)
+        same_shape = is_same(self._structure, (graphdef, treedef))
         if not same_shape and _rewrap_hyperparams(self._root):
             return self.read(written)
         if same_shape and list(map(id, leaves)) == list(map(id, written)):
@@ -139,7 +141,8 @@ class NnxAdapter(ModelAdapter):
             return tuple(position[name] for name in chosen)
 
         trainable = nnx.Param if self.optimizer is None else self.optimizer.wrt
-        groups = indices(_WEIGHTS), indices(nnx.Param), indices(trainable)
+        overwritten = indices(lambda _, variable: type(variable).__name__ == OVERWRITTEN)
+        groups = indices(_WEIGHTS), indices(nnx.Param), indices(trainable), overwritten
         return NnxGraph(names, structs, *groups, train, nnx.graphdef(root), treedef)
 
     def write(self, leaves: Sequence[Any]) -> None:

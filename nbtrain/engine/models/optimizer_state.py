@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 SCHEDULE = "schedule"
@@ -19,6 +19,10 @@ class Role(NamedTuple):
     field: str
     parameter: str
     shape: tuple[int, ...]
+
+    @property
+    def is_count(self) -> bool:
+        return self.field in ("count", "t") and not self.parameter
 
     @property
     def is_hyperparam(self) -> bool:
@@ -50,6 +54,18 @@ def match(old: dict[str, Role], new: dict[str, Role]) -> dict[str, str]:
             matches[name] = name if name in names else names[min(seen[role], len(names) - 1)]
             seen[role] += 1
     return matches
+
+
+def unseasoned(new: dict[str, Role], kept: Container[str]) -> dict[str, list[str]]:
+    """For each count that is kept, the parameters whose arrays beside it are new. The optimizer
+    would correct those arrays' bias as if they had seen all these steps."""
+    found = {}
+    for count in (name for name, role in new.items() if role.is_count and name in kept):
+        beside = (k for k in new if k.startswith(count.rpartition(".")[0] + ".") and k not in kept)
+        roles = [new[k] for k in beside if new[k].kind == new[count].kind]
+        if parameters := [x.parameter for x in roles if x.parameter and not x.is_hyperparam]:
+            found[count] = list(dict.fromkeys(parameters))
+    return found
 
 
 def describe(opt_state: Any) -> str:

@@ -1,6 +1,7 @@
 """Checking an Optax transformation and calling it, under any kind of model."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nbtrain._checks import warn
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models.adapter import SURGERY, Gradient
 
@@ -25,24 +25,29 @@ def checked(optimizer: Any, wanted: str) -> optax.GradientTransformationExtraArg
 
 
 def is_state(node: Any) -> bool:
-    return isinstance(node, tuple) and type(node).__module__.startswith("optax")
+    of_optax = isinstance(node, tuple) and type(node).__module__.startswith("optax")
+    return of_optax and not isinstance(node, optax.LookaheadParams)
 
 
 def driven(tx: Any, gradient: Gradient) -> optax.GradientTransformationExtraArgs:
     """`tx` with the extra arguments that it asks for, and its updates times `lr_scale`."""
 
-    def update(grads: Any, state: Any, params: Any, **extras: Any) -> Any:
+    def unscaled(grads: Any, state: Any, params: Any, **extras: Any) -> Any:
         offered = {"grad": grads, "value_fn": lambda at: gradient.loss_at(jax.tree.leaves(at))}
         if isinstance(tx, optax.GradientTransformationExtraArgs):
             extras.setdefault("value", gradient.loss)
         while True:  # a chain hides its parts' signatures, and a part may refuse what it lacks
             try:
-                updates, state = tx.update(grads, state, params, **extras)
-                break
+                return tx.update(grads, state, params, **extras)
             except TypeError as error:
                 if not (asked := (offered.keys() - extras.keys()) & _missing(error)):
                     raise
                 extras |= {name: offered[name] for name in asked}
+
+    def update(grads: Any, state: Any, params: Any, **extras: Any) -> Any:
+        if gradient.observe is not None:
+            gradient.observe(tx.init, unscaled, grads, state, params)
+        updates, state = unscaled(grads, state, params, **extras)
         return jax.tree.map(lambda x: (x * gradient.lr_scale).astype(x.dtype), updates), state
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
@@ -59,26 +64,54 @@ def explaining() -> Iterator[None]:
         raise OptimizerError(f"The optimizer's update failed: {error!s:.500}\n{way}") from error
 
 
-def check_complex(tx: Any, params: Any, names: list[str], mesh: MeshConfig) -> None:
-    """JAX's gradient of a complex weight is the conjugate of the direction that Optax expects."""
-    names = [k for k, x in zip(names, jax.tree.leaves(params), strict=True) if jnp.iscomplexobj(x)]
-    if names and not mesh.compile_only and not _conjugates(tx, params, mesh):
-        warn(
-            f"{names[0]} is complex, and JAX's gradient must be conjugated, or the loss climbs. "
-            "Unless your optimizer does that already, use: "
-            "optax.chain(optax.stateless(lambda g, _: jax.tree.map(jax.numpy.conj, g)), optimizer)"
+def check_suits(tx: Any, opt_state: Any, params: Any, mesh: MeshConfig) -> None:
+    """Refuse an optimizer that expects another gradient than a step gives."""
+    states = jax.tree.leaves(opt_state, lambda node: isinstance(node, optax.LookaheadState))
+    if any(isinstance(node, optax.LookaheadState) for node in states):
+        raise TypeError(
+            "optax.lookahead takes the gradient of its fast weights alone, so the step must be "
+            "yours. Use Trainer.from_step, with the LookaheadParams in its state."
         )
+    if mesh.compile_only or not any(map(jnp.iscomplexobj, jax.tree.leaves(params))):
+        return
+    with jax.set_mesh(mesh.jax_mesh):
+        if _conjugates(tx, params):
+            raise ValueError(
+                "nbtrain conjugates the gradient of complex weights, and this optimizer does so "
+                f"again, so the loss would climb. Remove {_conjugating_part(tx, params)}. To "
+                "resume a run that had it, put optax.identity() in its place."
+            )
 
 
-def _conjugates(tx: Any, params: Any, mesh: MeshConfig) -> bool:
-    """Whether a gradient of i moves weights of zero towards +i. A warm-up needs a second step."""
-    with jax.set_mesh(mesh.jax_mesh), contextlib.suppress(Exception):  # it wants other arguments
+def _conjugates(tx: Any, params: Any) -> bool:
+    """Whether gradients along 1 + i move a weight along 1 - i, in either direction."""
+
+    def moves(sign: int) -> list[Any]:
         zeros = jax.tree.map(jnp.zeros_like, params)
-        grads = jax.tree.map(lambda x: x + 1j if jnp.iscomplexobj(x) else x, zeros)
-        updates, _ = tx.update(grads, tx.update(grads, tx.init(zeros), zeros)[1], zeros)
-        moves = [float(x.imag.sum()) for x in jax.tree.leaves(updates)]
-        return max(moves) > 0 and min(moves) >= 0
-    return False
+        grads = jax.tree.map(lambda x: x + sign * (1 + 1j) if jnp.iscomplexobj(x) else x, zeros)
+        _, state = tx.update(grads, tx.init(zeros), zeros)  # a warm-up needs a second step
+        return [complex(x.sum()) for x in jax.tree.leaves(tx.update(grads, state, zeros)[0])]
+
+    with contextlib.suppress(Exception):  # it wants other arguments
+        differences = (a - b for a, b in zip(moves(1), moves(-1), strict=True))  # without noise
+        return any(one.real * one.imag < 0 for one in differences)
+    return any(_conjugates(part, params) for part in _parts(tx))
+
+
+def _conjugating_part(tx: Any, params: Any) -> str:
+    for number, part in enumerate(_parts(tx), 1):
+        if _conjugates(part, params):
+            inner = inspect.getclosurevars(part.update).nonlocals.get("tx", part)  # Optax wraps it
+            return f"part {number} of its chain, {inner.update.__qualname__.partition('.')[0]}(...)"
+    return "the part that calls conj"
+
+
+def _parts(tx: Any) -> list[optax.GradientTransformation]:
+    """Those of an `optax.chain`."""
+    with contextlib.suppress(TypeError, KeyError):
+        inits, updates = (inspect.getclosurevars(one).nonlocals for one in (tx.init, tx.update))
+        return list(map(optax.GradientTransformation, inits["init_fns"], updates["update_fns"]))
+    return []
 
 
 def _missing(error: Exception) -> set[str]:

@@ -13,7 +13,8 @@ from flax import nnx
 from nbtrain.engine.mesh import is_key
 from nbtrain.engine.models import optimizers
 from nbtrain.engine.models.adapter import Changes, Gradient, ModelAdapter, ModelGraph
-from nbtrain.engine.models.pytree_leaves import Skeleton, is_same, named
+from nbtrain.engine.models.pytree_leaves import Skeleton, named
+from nbtrain.engine.models.sameness import is_same
 
 MODEL, STATE, OPT_STATE = "model", "model.state", "optimizer.opt_state"  # how names begin
 

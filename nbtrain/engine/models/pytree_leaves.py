@@ -10,8 +10,6 @@ import numpy as np
 
 from nbtrain._checks import suggest
 
-_PLAIN = (bool, int, float, complex, str, bytes)
-
 
 @dataclass(frozen=True, eq=False)
 class Skeleton:
@@ -24,12 +22,6 @@ class Skeleton:
     def build(self, arrays: Mapping[str, Any]) -> Any:
         static = self.static
         return self.treedef.unflatten(static[k] if k in static else arrays[k] for k in self.names)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Skeleton) or self.static.keys() != other.static.keys():
-            return False
-        same = all(is_same(leaf, other.static[name]) for name, leaf in self.static.items())
-        return same and self.treedef == other.treedef
 
 
 def split(
@@ -84,10 +76,6 @@ def choose(filter: Any, argument: str, names: Iterable[str], others: Iterable[st
     if not chosen:
         raise ValueError(f"{argument} selects none of the model's arrays. {suggest('', names)}")
     return chosen
-
-
-def is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and a == b)
 
 
 def _marked(

@@ -8,11 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.linen import spmd
 
-from nbtrain._checks import notice, warn
+from nbtrain._checks import notice
 from nbtrain.engine.mesh import MeshConfig, is_key
 from nbtrain.engine.models import optimizers
-from nbtrain.engine.models.adapter import SURGERY, Leaf, ModelAdapter, OptimizerSpec, Weights
+from nbtrain.engine.models.adapter import (
+    OVERWRITTEN,
+    SURGERY,
+    Leaf,
+    ModelAdapter,
+    OptimizerSpec,
+    Weights,
+)
 from nbtrain.engine.models.pytree_graph import MODEL, OPT_STATE, STATE, PytreeGraph
 from nbtrain.engine.models.pytree_leaves import (
     Skeleton,
@@ -22,6 +30,7 @@ from nbtrain.engine.models.pytree_leaves import (
     names_under,
     split,
 )
+from nbtrain.engine.models.sameness import is_same
 
 
 @dataclass
@@ -56,13 +65,13 @@ class PytreeAdapter(ModelAdapter):
     def read(self, written: Sequence[Any]) -> list[Leaf] | None:
         if len(written) and self._written is not None:
             (now, treedef), (before, its_treedef) = jax.tree.flatten(self._trees()), self._written
-            if list(map(id, now)) == list(map(id, before)) and treedef == its_treedef:
+            if list(map(id, now)) == list(map(id, before)) and is_same(treedef, its_treedef):
                 return None
         self._skeletons, arrays = self._split(lambda name: self._custom_step)
         self._names, boxes = tuple(arrays), dict[str, Any]()
         for prefix, tree in self._trees().items():  # Linen's `with_partitioning`
             boxes |= names_under(tree, prefix, lambda node: hasattr(node, "get_partition_spec"))
-        specs = {name: box.get_partition_spec() for name, box in boxes.items()}
+        specs = {name: _on_the_mesh(box) for name, box in boxes.items()}
         return [Leaf(name, value, specs.get(name)) for name, value in arrays.items()]
 
     def describe(self, leaves: Sequence[Any], structs: tuple[Any, ...]) -> PytreeGraph:
@@ -77,7 +86,8 @@ class PytreeAdapter(ModelAdapter):
         def indices(names: Iterable[str]) -> tuple[int, ...]:
             return tuple(position[name] for name in names)
 
-        groups = indices(weights), indices(params), indices(trainable)
+        overwritten = [name for name in weights if OVERWRITTEN in name.split(".")]
+        groups = indices(weights), indices(params), indices(trainable), indices(overwritten)
         tx, params_def = (optimizer.tx, optimizer._params_def) if optimizer else (None, None)
         remake = _Remake(optimizer and replace(optimizer, opt_state=None))
         return PytreeGraph(self._names, structs, *groups, self._skeletons, tx, params_def, remake)
@@ -145,7 +155,7 @@ class PytreeAdapter(ModelAdapter):
         params = skeleton.treedef.unflatten(map(chosen.get, skeleton.names))
         with jax.set_mesh(mesh.jax_mesh):
             opt_state = jax.eval_shape(tx.init, params) if mesh.compile_only else tx.init(params)
-        optimizers.check_complex(tx, params, names, mesh)
+        optimizers.check_suits(tx, opt_state, params, mesh)
         other, shapes = copy.copy(self), {name: x.shape for name, x in chosen.items()}
         other.optimizer = Optimizer(tx, opt_state, trainable, shapes, jax.tree.structure(params))
         return other
@@ -198,15 +208,23 @@ class PytreeAdapter(ModelAdapter):
 
 @dataclass(frozen=True)
 class _Remake:
-    """Makes an adapter of other trees. It tells no two graphs apart."""
+    """Makes an adapter of other trees."""
 
-    optimizer: Optimizer | None = field(compare=False)  # without its arrays
+    optimizer: Optimizer | None  # without its arrays
 
     def __call__(self, trees: dict[str, Any]) -> PytreeAdapter:
         own = self.optimizer
         adapter = PytreeAdapter(trees[MODEL], trees.get(STATE), custom_step=own is None)
         adapter.optimizer = own and replace(own, opt_state=trees[OPT_STATE])
         return adapter
+
+
+def _on_the_mesh(box: Any) -> Any:
+    """A box's partitioning, with Linen's logical axes turned into the mesh's by its rules."""
+    spec = box.get_partition_spec()
+    if not isinstance(box, spmd.LogicallyPartitioned):
+        return spec
+    return spmd.logical_to_mesh_axes(spec, box.rules)
 
 
 def _short(name: str) -> str:
@@ -220,7 +238,7 @@ def _tell_of_surprises(model: Any, trained: list[str]) -> None:
             "make it an array, such as jnp.array(0.0)."
         )
     if any(name.startswith("batch_stats.") for name in trained):
-        warn(
+        raise ValueError(
             "The model holds batch_stats, which the optimizer would train. Pass them apart: "
             'Trainer(variables["params"], ..., state=variables["batch_stats"]).'
         )

@@ -6,6 +6,7 @@ longer than tracing, so it serves only for what this file does not know.
 
 import enum
 import hashlib
+import re
 import types
 from collections.abc import Container, Hashable
 from typing import Any
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from nbtrain.engine import digests
 from nbtrain.engine.step.constants import Constants, Place
 
 _PLAIN = (
@@ -49,6 +51,22 @@ class Fingerprint:
         self._inner: dict[int, Hashable] = {}
         self.structure = self._jaxpr(jaxpr.jaxpr, ()), tuple(map(self._value, constants.left_in))
         self._inner.clear()
+
+    def digest(self) -> str:
+        """Of the `structure`, without what differs from process to process."""
+        known: dict[int, str] = {}
+
+        def text(node: Any) -> str:
+            if id(node) not in known:
+                if isinstance(node, tuple | frozenset):
+                    parts = list(map(text, node))
+                    found = digests.of_all(parts if isinstance(node, tuple) else sorted(parts))
+                else:
+                    found = re.sub(r" at 0x\w+", "", repr(node))
+                known[id(node)] = found
+            return known[id(node)]
+
+        return text(self.structure)
 
     def _jaxpr(self, jaxpr: Any, path: Place) -> Hashable:
         inputs = [*jaxpr.constvars, *jaxpr.invars]

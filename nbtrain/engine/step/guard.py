@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nbtrain.engine.models.adapter import Changes
+from nbtrain.engine.step.metrics import as_stored
 
 
 def guarded(
@@ -21,7 +22,7 @@ def guarded(
         sound &= jnp.isfinite(loss).all()
     for i, new in changes.items():
         if jnp.issubdtype(new.dtype, jnp.inexact):
-            sound &= (jnp.isfinite(new) | ~jnp.isfinite(leaves[i])).all()
+            sound &= (jnp.isfinite(as_stored(new)) | ~jnp.isfinite(leaves[i])).all()
     return sound, {
         i: new if i in streams else jax.lax.select(sound, new, leaves[i])
         for i, new in changes.items()

@@ -89,6 +89,15 @@ def wide(array: Any) -> jax.Array:
     return jnp.asarray(array, jnp.float64 if array.dtype == np.float64 else jnp.float32)
 
 
+def as_stored(array: Any) -> jax.Array:
+    """A narrow float as float32, rounded as it will be in memory. XLA may keep more bits than the
+    dtype has while it goes on computing with a value."""
+    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize >= 4:
+        return array
+    bits = jnp.finfo(array.dtype)
+    return jax.lax.reduce_precision(wide(array), bits.nexp, bits.nmant)
+
+
 @dataclass(frozen=True)
 class Rows:
     """The rows that a call sees: each replica has `each` of them, until they run out."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from nbtrain.engine.models.adapter import ModelGraph
-from nbtrain.engine.step.metrics import Measures, Rows, Tensor, reduce, wide
+from nbtrain.engine.step.metrics import Measures, Rows, Tensor, as_stored, reduce, wide
 
 LAYERS = "layers/norms"
 
@@ -39,7 +39,7 @@ def grad_norm(seen: Observed) -> dict[str, Any]:
 def layers(seen: Observed) -> dict[str, Any]:
     """The norms of each trained parameter, `[kinds, parameters]`. The weight is the old one."""
     before, after = ([x[i] for i in seen.graph.trainable] for x in (seen.before, seen.after))
-    updates = [new - old for old, new in zip(before, after, strict=True)]
+    updates = [as_stored(new) - as_stored(old) for old, new in zip(before, after, strict=True)]
     kinds = {"gradient": seen.grads, "update": updates, "weight": before}
     norms = {
         kind: jnp.sqrt(jnp.stack([jnp.sum(wide(jnp.abs(x)) ** 2) for x in arrays]))

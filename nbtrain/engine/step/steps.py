@@ -11,13 +11,27 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nbtrain.engine.batch_nodes import HostColumn, as_given
+from nbtrain.engine.batch_nodes import ColumnOrders, HostColumn, as_given
 from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced
+from nbtrain.engine.state import Latecomers, TrainState
 from nbtrain.engine.step import probes
 from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor, measure
 from nbtrain.engine.step.microbatches import accumulate
 
 _EXTRAS = ("key", "rngs", "step", "training")
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Fixed:
+    """What a step takes from the state beside arrays. It is part of the trace."""
+
+    columns: ColumnOrders | None = field(default=None, hash=False)
+    latecomers: tuple[Latecomers, ...] = field(default=(), hash=False)
+
+    @classmethod
+    def of(cls, state: TrainState) -> "Fixed":
+        return cls(state.columns, state.latecomers)
 
 
 class StepInput(NamedTuple):
@@ -28,6 +42,7 @@ class StepInput(NamedTuple):
     step: Any
     number: Any
     lr_scale: Any = 1.0
+    fixed: Fixed = Fixed()
 
 
 class UserFunction:
@@ -71,9 +86,8 @@ class UserFunction:
             "training": lambda: training,
             "state": lambda: graph.state(leaves),
         }
-        return self.fn(
-            model, as_given(given.batch), **{name: extras[name]() for name in self._asked}
-        )
+        batch = as_given(given.batch, given.fixed.columns)
+        return self.fn(model, batch, **{name: extras[name]() for name in self._asked})
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,12 +198,18 @@ class TrainStep(Step):
         def at(params: list[Any]) -> tuple[Any, list[Any]]:
             moved = replaced(leaves, dict(zip(graph.trainable, params, strict=True)))
             _, grads, measures = self._differentiate(graph, rows, moved, given)
-            return _loss(measures).value(), grads
+            return _loss(measures).value(), grads[: len(params)]
 
-        changes, grads, measures = self._differentiate(graph, rows, leaves, given)
+        changes, found, measures = self._differentiate(graph, rows, leaves, given)
+        by_leaf = dict(zip(graph.differentiated, found, strict=True))
+        scales = {i: by_leaf[i] for i in graph.overwritten}
+        # JAX's gradient of a complex weight is the conjugate of the way uphill.
+        grads = [jnp.zeros_like(x) if i in scales else _uphill(x) for i, x in by_leaf.items()]
+        grads = grads[: len(graph.trainable)]
         gradient = Gradient(grads, _loss(measures).value(), _with_gradient(at), given.lr_scale)
         with jax.named_scope("update"):
-            changes |= graph.apply_gradients(replaced(leaves, changes), gradient)
+            now = replaced(leaves, changes)
+            changes |= _update(graph, now, gradient, given.fixed.latecomers) | scales
         seen = probes.Observed(graph, leaves, replaced(leaves, changes), grads, given.lr_scale)
         watching = *self.extra_probes, probes.hyperparams
         return changes, probes.attach(measures, watching, seen, rows)
@@ -198,10 +218,16 @@ class TrainStep(Step):
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
     ) -> tuple[Changes, list[Any], Measures]:
         split = self.microbatches > 1 and rows.each > 1
+        if self.microbatches > 1 and graph.overwritten:
+            raise ValueError(
+                f"{graph.names[graph.overwritten[0]].removeprefix('model.')} is replaced by its "
+                "gradient, as the scales of fp8 layers are, so it cannot be added up over "
+                "microbatches. Leave accumulate out."
+            )
 
         def gradient(rows: Rows, leaves: list[Any], batch: Any, number: Any) -> Any:
             def objective(params: list[Any]) -> Any:
-                now = replaced(leaves, dict(zip(graph.trainable, params, strict=True)))
+                now = replaced(leaves, dict(zip(graph.differentiated, params, strict=True)))
                 microbatch = given._replace(batch=batch, number=number)
                 with jax.named_scope("loss"):
                     called = self.call(graph, now, microbatch)
@@ -210,7 +236,7 @@ class TrainStep(Step):
                 loss = _loss(measures)
                 return loss.pooled()[0] if split else loss.value(), (changes, measures)
 
-            params = [leaves[i] for i in graph.trainable]
+            params = [leaves[i] for i in graph.differentiated]
             with jax.named_scope("gradient"):
                 grads, (changes, measures) = jax.grad(objective, has_aux=True)(params)
             if self.example_probe:
@@ -222,6 +248,23 @@ class TrainStep(Step):
             return accumulate(gradient, leaves, given.batch, rows, self.microbatches)
         changes, (grads, measures) = gradient(rows, leaves, given.batch, 0)
         return changes, grads, measures
+
+
+def _uphill(gradient: Any) -> Any:
+    return gradient.conj() if jnp.iscomplexobj(gradient) else gradient
+
+
+def _update(
+    graph: ModelGraph, leaves: list[Any], gradient: Gradient, latecomers: tuple[Latecomers, ...]
+) -> Changes:
+    """The optimizer's update. It is made again for each group of latecomers, under their own
+    counts, and XLA drops the part of each that is not used."""
+    changes = graph.apply_gradients(leaves, gradient)
+    for counts, arrays in latecomers:
+        earlier = {i: leaves[i] - counts[k] for i, k in enumerate(graph.names) if k in counts}
+        own, names = graph.apply_gradients(replaced(leaves, earlier), gradient), set(arrays)
+        changes |= {i: new for i, new in own.items() if graph.names[i] in names}
+    return changes
 
 
 def _with_gradient(at: Callable[[list[Any]], tuple[Any, list[Any]]]) -> Callable[[list[Any]], Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,31 @@ from typing import Any
 import jax
 import optax
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from nbtrain.engine import jax_internals
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _LIBRARIES = (
     *(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, optax)),
     *(_OURS, contextlib.__file__, functools.__file__),
 )
-_deep_traces = itertools.count()
+_LINEN_SHAPE_CHECK = os.path.join("flax", "core", "scope.py")  # it traces a new lambda each time
+
+
+class _Caches(threading.local):
+    """JAX's caches are keyed on this context too. Its current value has only libraries' functions
+    in them, which never change, and is given up as soon as one of the user's gets in."""
+
+    context = jax.make_user_context()
+    numbers = itertools.count(1)
+    current = 0  # for all threads
+    is_entered = False
+
+    @classmethod
+    def give_up(cls) -> None:
+        cls.current = next(cls.numbers)
+
+
+_caches = _Caches()
 
 
 @dataclass(frozen=True)
@@ -40,28 +60,43 @@ class Traced:
         names = (eqn.primitive.name for eqn in _walk(self.jaxpr))
         return platform == "cpu" and "conv_general_dilated" in names
 
-    def may_be_stale(self) -> bool:
-        """Whether a function of the user's stands in it that JAX may have traced earlier, as it
-        does those under `jit`, `scan`, `cond` and `remat`."""
-        eqns = list(_walk(self.jaxpr))
-        inner = (getattr(one, "jaxpr", one) for eqn in eqns for one in inner_jaxprs(eqn))
-        files = {one.debug_info.func_src_info.partition(" at ")[2] for one in inner}
-        return any(not file.startswith(_LIBRARIES) for file in files) or any(map(_is_nested, eqns))
 
-
-def trace(
-    function: Callable[..., Any], leaves: Sequence[Any], *args: Any, deep: bool = False
-) -> Traced:
-    """With `deep`, JAX takes no inner function from its caches, which is a few times slower."""
+def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Traced:
+    """Trace the user's code as it is now."""
 
     def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        weak = getattr(leaf, "weak_type", False)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=weak)
 
-    # JAX's caches are keyed on the function, which is new here, and on the named axes around it.
-    axes = [(f"unused{next(_deep_traces)}", 1)] if deep else None
-    make = jax.make_jaxpr(lambda *inputs: function(*inputs), axis_env=axes, return_shape=True)
-    jaxpr, (changes, result) = make(*jax.tree.map(abstract, (list(leaves), *args)))
+    make = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
+    with current_code():
+        jaxpr, (changes, result) = make(*jax.tree.map(abstract, (list(leaves), *args)))
+    if any(map(_is_nested, _walk(jaxpr))):
+        _Caches.give_up()
     return Traced(jaxpr, changes, result, jaxpr.consts)
+
+
+@contextlib.contextmanager
+def current_code() -> Iterator[None]:
+    """Inside, JAX takes no function and no array of the user's from its caches, as it otherwise
+    does under `jit`, `scan`, `eval_shape` and the like."""
+
+    def on_trace(file: str) -> None:
+        if not (file.startswith(_LIBRARIES) or _LINEN_SHAPE_CHECK in file):
+            _Caches.give_up()
+
+    if _caches.is_entered:
+        yield
+        return
+    _caches.is_entered = True
+    try:
+        with _Caches.context(_Caches.current), jax_internals.watching_traces(on_trace):
+            yield
+    except BaseException:
+        _Caches.give_up()
+        raise
+    finally:
+        _caches.is_entered = False
 
 
 def inner_jaxprs(eqn: Any) -> Iterator[Any]:
@@ -72,8 +107,8 @@ def inner_jaxprs(eqn: Any) -> Iterator[Any]:
 
 
 def _is_nested(eqn: Any) -> bool:
-    """Whether the user's code made it within a trace of JAX's own, as under `odeint`. Even an
-    equation from a cache has the Python stack that made it, from the inside out."""
+    """Whether the user's code made it within the trace of a library's function, as under
+    `jnp.piecewise`. An equation has the Python stack that made it, from the inside out."""
     traceback, by_user = eqn.source_info.traceback, False
     for code in traceback.raw_frames()[0] if traceback else ():
         if not code.co_filename.startswith(_LIBRARIES):

@@ -165,14 +165,11 @@ def test_data_with_only_empty_batches_is_an_error():
         reading_x().fit([None, None], epochs=1)
 
 
-def test_a_frames_columns_are_sorted_as_ever_and_one_notice_says_so(capsys):
+def test_before_any_training_a_frames_columns_have_its_own_order():
     frame = pd.DataFrame({"width": X, "age": X + 10, "mass": X + 20})
     stacked = lambda model, batch: jnp.stack(list(batch.values()), 1)  # noqa: E731
     found = counter_trainer().predict(nbtrain.Arrays(frame, 4), stacked)
-    np.testing.assert_equal(found, frame[["age", "mass", "width"]].to_numpy())
-    nbtrain.Arrays(frame.sort_index(axis=1), 4)
-    (said,) = capsys.readouterr().out.splitlines()
-    assert "['age', 'mass', 'width']" in said and "to_numpy()" in said
+    np.testing.assert_equal(found, frame.to_numpy())
 
 
 def test_containers_that_are_no_arrays_get_the_way_to_arrays():

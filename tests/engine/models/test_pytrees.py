@@ -251,7 +251,7 @@ def test_surprises_are_told(capsys):
     Equinox().trainer()
     assert capsys.readouterr().out.count("a Python float is not trained") == 1
     variables = dict(zip(("params", "batch_stats"), Linen().make(), strict=True))
-    with pytest.warns(UserWarning, match="holds batch_stats"):
+    with pytest.raises(ValueError, match="holds batch_stats"):
         nbtrain.Trainer(variables, optax.sgd(0.1), squared)
 
 

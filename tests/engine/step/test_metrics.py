@@ -144,7 +144,7 @@ def test_other_losses_diverge_too_but_other_metrics_do_not():
         return trainer.fit(data, epochs=1, **options)
 
     with pytest.warns(UserWarning, match="step 3: aux_loss is inf"):
-        assert fit("aux_loss").step == 3
+        assert fit("aux_loss").status == "diverged"
     assert fit("ratio").status == fit("aux_loss", stop_on_nan=False).status == "finished"
 
 

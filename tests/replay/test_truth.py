@@ -251,12 +251,16 @@ def test_the_advised_fork_has_no_update_from_the_bad_row(names):
 
 
 def test_the_update_norm_is_how_far_narrow_weights_have_moved():
-    model = {"w": jnp.array([1, 1, 1, 0.01], jnp.bfloat16)}
-    trainer = line_trainer(optax.adam(1e-3), model=model, watch="layers")
+    def loss_fn(params, batch):
+        return ((batch["x"].astype(jnp.bfloat16) @ params["w"]).sum(1) - batch["y"]) ** 2
+
+    # In a large array, XLA takes the difference before it rounds the new weights.
+    model = {"w": jax.random.normal(jax.random.key(0), (4, 16384), jnp.bfloat16)}
+    trainer = line_trainer(optax.adam(1e-5), loss_fn, model, watch="layers")
     run = trainer.fit(DATA, steps=1)
     moved = np.linalg.norm(np.float32(trainer.model["w"]) - np.float32(model["w"]))
-    assert trainer.explain(1).layers["update_norm"]["w"] == pytest.approx(moved)
-    assert run.tensor("layers/norms")[1, 0] == pytest.approx(moved)
+    assert trainer.explain(1).layers["update_norm"]["w"] == pytest.approx(moved, rel=1e-4)
+    assert run.tensor("layers/norms")[1, 0] == pytest.approx(moved, rel=1e-4)
 
 
 def test_a_fork_shows_no_score_of_its_parents(capsys):

@@ -20,7 +20,7 @@ def cost(rounds: int) -> dict[str, list[float]]:
     """Seconds for one fit with and without the widget, and the share of it spent on drawing."""
     from benchmarks import loops
     from benchmarks.workloads import WORKLOADS
-    from nbtrain.views import display
+    from nbtrain.views.hosts import display
 
     work, drawing = WORKLOADS["small"], []
     draw = display._Live._draw_safely
@@ -42,8 +42,8 @@ def cost(rounds: int) -> dict[str, list[float]]:
 
 
 def update_bytes(steps: int, folder: str) -> int:
-    from nbtrain.views import wire
-    from nbtrain.views.view_model import ViewModel
+    from nbtrain.views.model import wire
+    from nbtrain.views.model.view_model import ViewModel
     from tests.views.runs import synthetic
 
     view_model = ViewModel([synthetic(steps, dir=folder)._source], compare=False)

@@ -31,7 +31,7 @@ def long_run() -> dict[str, float]:
     """The time in the journal is all that the states cost, but for a gap between two chunks."""
     import threading
 
-    from nbtrain.fit.journal import Journal
+    from nbtrain.session.journal import Journal
 
     def timed(*arguments: Any, **options: Any) -> bool:
         began = time.perf_counter()

@@ -13,7 +13,7 @@ def measure(rounds: int) -> dict[str, list[float]]:
 
     import nbtrain
     from benchmarks.workloads import WORKLOADS, loss_fn
-    from nbtrain.tracking import manifest, orders
+    from nbtrain.tracking.format import manifest, orders
 
     work = WORKLOADS["small"]
     data = nbtrain.Arrays(work.data()[0], work.batch_size, shuffle=True)

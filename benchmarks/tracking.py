@@ -98,7 +98,7 @@ def throughput(rounds: int) -> dict[str, dict[str, list[float]]]:
 
 def _plain_event_file(folder: str, steps: int) -> None:
     """What `add_scalar` writes, one event per point, in a fraction of the time."""
-    from nbtrain.tracking import protos, tfrecord
+    from nbtrain.tracking.format import protos, tfrecord
 
     os.mkdir(folder)
     with open(f"{folder}/events.out.tfevents.0", "wb") as file:

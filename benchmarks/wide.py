@@ -42,9 +42,9 @@ def measure(what: str, folder: str) -> list[float]:
     import resource
 
     from nbtrain.api import track  # noqa: F401
-    from nbtrain.tracking import parquet, queries  # noqa: F401
-    from nbtrain.views import wire
-    from nbtrain.views.view_model import ViewModel
+    from nbtrain.tracking.read import queries  # noqa: F401
+    from nbtrain.views.model import wire
+    from nbtrain.views.model.view_model import ViewModel
 
     def first_frame() -> None:
         view_model = ViewModel([nbtrain.Run(f"{folder}/wide")._source], compare=False)

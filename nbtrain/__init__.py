@@ -19,8 +19,8 @@ if _TYPE_CHECKING:
     from nbtrain.engine.data.arrays import Arrays
     from nbtrain.engine.execute.inspection import DryRun
     from nbtrain.engine.step.metrics import Tensor, Weighted
-    from nbtrain.replay.explanation import Explanation
-    from nbtrain.tracking.images import Image
+    from nbtrain.explain.explanation import Explanation
+    from nbtrain.tracking.format.images import Image
 
 __version__ = "0.1.0"
 
@@ -56,8 +56,8 @@ _HOMES = {
     "engine.data.arrays": ("Arrays",),
     "engine.execute.inspection": ("DryRun",),
     "engine.step.metrics": ("Tensor", "Weighted"),
-    "replay.explanation": ("Explanation",),
-    "tracking.images": ("Image",),
+    "explain.explanation": ("Explanation",),
+    "tracking.format.images": ("Image",),
 }
 
 

@@ -49,7 +49,7 @@ def compilations():
 @pytest.fixture
 def drive(monkeypatch, tmp_path):
     """A plain folder, ./drive, that nbtrain takes for a mounted Drive."""
-    from nbtrain.tracking import remote
+    from nbtrain.tracking.storage import remote
 
     monkeypatch.setattr(remote, "DRIVE_MOUNTS", (str(tmp_path / "drive"),))
     (tmp_path / "drive/MyDrive").mkdir(parents=True)

@@ -6,7 +6,7 @@ import type { Action, Order, RunView, Source } from "./snapshot";
 
 const INTERRUPT = "No control can reach this fit. Use Interrupt (■): it stops cleanly and saves.";
 const OWN_LOOP = "This is a loop of your own, and can be stopped only where it runs.";
-// nbtrain/tracking/orders.py has these too.
+// nbtrain/tracking/format/orders.py has these too.
 const DONE = { pause: "Paused", unpause: "Went on", save: "Saved", evaluate: "Evaluated" };
 
 export class Controls {

@@ -1,4 +1,4 @@
-/** A run's spikes, and the explanations of its steps. See nbtrain/views/explanation.py. */
+/** A run's spikes, and the explanations of its steps. See nbtrain/views/render/explanation.py. */
 
 import { arrange, button, h, set, write } from "./dom";
 import { exact, number, whole } from "./format";

@@ -1,4 +1,4 @@
-/** Figures as text, written as nbtrain/views/tables.py writes them. */
+/** Figures as text, written as nbtrain/views/render/tables.py writes them. */
 
 const GROUPED = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 

@@ -1,4 +1,4 @@
-/** Groups of runs, and their means. No DOM. See nbtrain/views/compared.py. */
+/** Groups of runs, and their means. No DOM. See nbtrain/views/model/compared.py. */
 
 import type { Points, RunView, Series } from "./snapshot";
 

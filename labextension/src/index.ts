@@ -7,7 +7,7 @@ import widget from "./widget";
 // The version keeps one release's code away from the outputs that another has saved.
 const SAVED = `.nbtrain-output[data-format="${FORMAT}"]:not([data-upgraded])`;
 
-/** Replaces the tables and images of nbtrain/views/static.py. If that fails, they stay. */
+/** Replaces the tables and images of nbtrain/views/render/static.py. If that fails, they stay. */
 async function upgrade(element: HTMLElement): Promise<void> {
   const { channel = "" } = element.dataset;
   const data = element.querySelector("script")?.textContent;

@@ -1,4 +1,4 @@
-/** After Okabe and Ito's palette for colour-blind readers, as in nbtrain/views/svg.py. */
+/** After Okabe and Ito's palette for colour-blind readers, as in nbtrain/views/render/svg.py. */
 const COLOURS = [
   "#2b83c6",
   "#e0760a",

@@ -1,4 +1,4 @@
-/** What every view shows. It mirrors nbtrain/views/snapshot.py, and decodes nbtrain/views/wire.py. */
+/** What every view shows. It mirrors nbtrain/views/model/snapshot.py, and decodes nbtrain/views/model/wire.py. */
 
 export const FORMAT = 2;
 
@@ -108,7 +108,7 @@ export interface LayersView {
   values: Numbers;
 }
 
-/** An explanation. It mirrors nbtrain/tracking/explanations.py. A table's first row is its head. */
+/** An explanation. It mirrors nbtrain/tracking/format/explanations.py. A table's first row is its head. */
 export interface Summary {
   step: number;
   exact: boolean;

@@ -1,4 +1,4 @@
-/** The dashboard as an anywidget. The other half is nbtrain/views/widget.py. */
+/** The dashboard as an anywidget. The other half is nbtrain/views/hosts/widget.py. */
 
 import { type Kernel, Output, channel } from "./outputs";
 import { type Answer, decode } from "./snapshot";

@@ -10,7 +10,7 @@ from nbtrain import events
 from nbtrain._checks import check_int, notice, one_of, suggest
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.fit.callbacks import Builtin, Outline
-from nbtrain.tracking import records
+from nbtrain.tracking.format import records
 
 if TYPE_CHECKING:
     from nbtrain.api.trainer import Trainer

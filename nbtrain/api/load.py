@@ -16,9 +16,10 @@ from nbtrain.checkpoints.directory import CheckpointDirectory, Stored, fetch
 from nbtrain.checkpoints.pending_save import wait_for_saves
 from nbtrain.engine.models.adapter import ModelAdapter
 from nbtrain.engine.models.kinds import adapter_for
-from nbtrain.fit.background import models_on_the_move
-from nbtrain.tracking import locations, metadata
-from nbtrain.tracking.folder import Folder
+from nbtrain.session.runners.background import models_on_the_move
+from nbtrain.tracking.format import metadata
+from nbtrain.tracking.storage import locations
+from nbtrain.tracking.storage.folder import Folder
 
 
 @public

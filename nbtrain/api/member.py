@@ -16,16 +16,17 @@ from nbtrain.api.trainer import Trainer
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.fit.commands import Stop
-from nbtrain.fit.driver import trained
-from nbtrain.fit.last_fit import LastFit
-from nbtrain.fit.resume import RunSpec, resumable_in
 from nbtrain.fit.schedule import ChunkSizer, Sizers
-from nbtrain.tracking import ownership, records
-from nbtrain.tracking.config import flatten, merged, plain_config
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.folder_writer import FolderWriter
-from nbtrain.tracking.manifest import Manifest
-from nbtrain.tracking.source import RunSource
+from nbtrain.session.last_fit import LastFit
+from nbtrain.session.resume import RunSpec, resumable_in
+from nbtrain.session.runners.driver import trained
+from nbtrain.tracking.format import records
+from nbtrain.tracking.format.config import flatten, merged, plain_config
+from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.write import ownership
+from nbtrain.tracking.write.folder_writer import FolderWriter
 
 TURN_SECONDS = 0.5
 _BUDGETS = ("epochs", "max_steps", "steps")

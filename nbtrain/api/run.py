@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from nbtrain._checks import notice, step_number, suggest
-from nbtrain.tracking import locations, tags
-from nbtrain.tracking.source import RunSource
-from nbtrain.tracking.values import flat
+from nbtrain.tracking.manage import tags
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.storage import locations
+from nbtrain.tracking.write.values import flat
 
 if TYPE_CHECKING:
     import ipywidgets
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from tensorboardX import SummaryWriter
 
-    from nbtrain.tracking.amending import Amendment
-    from nbtrain.tracking.reader import Reader
-    from nbtrain.tracking.writer import Author
+    from nbtrain.tracking.manage.amending import Amendment
+    from nbtrain.tracking.read.reader import Reader
+    from nbtrain.tracking.write.writer import Author
 
 
 class Run:
@@ -107,20 +108,20 @@ class Run:
 
     def delete(self) -> None:
         """Remove a run that is not running, checkpoints included. Files of your own stay."""
-        from nbtrain.tracking import deleting
+        from nbtrain.tracking.manage import deleting
 
         if left := deleting.delete(self._source):
             notice(f"{self.path} stays, since it holds more than the run: {', '.join(left[:5])}.")
 
     def history(self, keys: str | Iterable[str] | None = None) -> pd.DataFrame:
         """One row per step and one column per key, with NaN where a key was not recorded."""
-        from nbtrain.tracking import queries
+        from nbtrain.tracking.read import queries
 
         return queries.history(self._reader(), key_list(keys))
 
     def replicas(self, key: str) -> pd.DataFrame:
         """One row per step and one column per replica."""
-        from nbtrain.tracking import queries
+        from nbtrain.tracking.read import queries
 
         return queries.replicas(self._reader(), key)
 
@@ -130,27 +131,28 @@ class Run:
 
     def tensors(self) -> pd.DataFrame:
         """What `tensor` can read: a row for each key and step, with shape, dtype and kind."""
-        from nbtrain.tracking import queries
+        from nbtrain.tracking.read import queries
 
         return queries.tensors(self._reader())
 
     def changes(self) -> pd.DataFrame:
         """One row for each change in the course of the run, such as those of `Trainer.update`: the
         completed step at which it was made, its name and its new value."""
-        from nbtrain.tracking import queries
+        from nbtrain.tracking.read import queries
 
         return queries.changes(self._source.changes())
 
     def spikes(self, key: str = "loss") -> pd.DataFrame:
         """The steps at which a metric jumps far above its recent values, the largest first: `step`,
         `value`, and the `replica` with the highest. `Trainer.explain` tells why."""
-        from nbtrain.tracking import queries
+        from nbtrain.tracking.read import queries
 
         return queries.spikes(self._source.whole_reader(), key)
 
     def plot(self, key: str) -> Axes:
         """Every step of a metric, as a matplotlib figure. It needs the `plot` extra."""
-        from nbtrain.tracking import grouped, queries, records
+        from nbtrain.tracking.format import records
+        from nbtrain.tracking.read import grouped, queries
 
         if key not in (known := self._reader().keys(records.SCALAR)):
             raise KeyError(f"No metric is named {key!r}. {suggest(key, known)}")
@@ -159,13 +161,13 @@ class Run:
 
     def report(self, path: str | os.PathLike[str]) -> Path | str:
         """Write the dashboard as one HTML file that needs no network, and return its path."""
-        from nbtrain.views import report
+        from nbtrain.views.render import report
 
         return report.write([self._source], path, compare=False)
 
     def widget(self) -> ipywidgets.DOMWidget:
         """The live dashboard, for layouts. It follows a run that another process writes."""
-        from nbtrain.views import widget
+        from nbtrain.views.hosts import widget
 
         return widget.following([self._source], compare=False)
 
@@ -217,7 +219,7 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        from nbtrain.tracking.writer import status_after
+        from nbtrain.tracking.write.writer import status_after
 
         self._is_entered = False
         (self._author or self._amendment()).finish(status_after(kind))
@@ -228,7 +230,7 @@ class Run:
         return f"<Run {manifest.name!r}: {state}>"
 
     def _ipython_display_(self) -> None:
-        from nbtrain.views import notebook
+        from nbtrain.views.hosts import notebook
 
         notebook.show([self._source], compare=False)
 
@@ -238,7 +240,7 @@ class Run:
         return reader
 
     def _amendment(self) -> Amendment:
-        from nbtrain.tracking.amending import Amendment
+        from nbtrain.tracking.manage.amending import Amendment
 
         return Amendment(self._source)
 

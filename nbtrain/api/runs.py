@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 from nbtrain._checks import goal, suggest, warn
 from nbtrain.api.run import Run, key_list
-from nbtrain.tracking import catalog, groups, locations, selection
-from nbtrain.tracking.config import flatten
-from nbtrain.tracking.source import RunSource
+from nbtrain.tracking.format.config import flatten
+from nbtrain.tracking.manage import selection
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import catalog, groups
+from nbtrain.tracking.storage import locations
 
 if TYPE_CHECKING:
     import ipywidgets
@@ -70,7 +72,7 @@ class Runs(Sequence[Run]):
         many have `diverged`, and of the others each metric's mean and its `<key> std`.
         Both pass over the attempts that were set aside as `abandoned`.
         """
-        from nbtrain.tracking import grouped, queries
+        from nbtrain.tracking.read import grouped, queries
 
         counted = self._runs if best is None and group_by is None else self._not_abandoned()
         manifests = [run._source.manifest() for run in counted]
@@ -87,7 +89,7 @@ class Runs(Sequence[Run]):
 
     def history(self, keys: str | Iterable[str] | None = None) -> pd.DataFrame:
         """All histories in long form: the columns are run, step, and one for each key."""
-        from nbtrain.tracking import queries
+        from nbtrain.tracking.read import queries
 
         wanted = key_list(keys)
         frames = [queries.history(run._reader(), wanted, strict=False) for run in self._runs]
@@ -97,7 +99,7 @@ class Runs(Sequence[Run]):
 
     def plot(self, key: str, group_by: GroupBy = None) -> Axes:
         """A metric of each run, or each group's mean and standard deviation, as a figure."""
-        from nbtrain.tracking import grouped, queries
+        from nbtrain.tracking.read import grouped, queries
 
         self._require([key])
         counted = self._runs if group_by is None else self._not_abandoned()
@@ -111,13 +113,13 @@ class Runs(Sequence[Run]):
 
         It opens grouped by these config keys. `"auto"` groups runs that differ only in their seed.
         """
-        from nbtrain.views import report
+        from nbtrain.views.render import report
 
         return report.write(self._sources(), path, compare=True, group_by=self._keys(group_by))
 
     def widget(self, group_by: GroupBy = "auto") -> ipywidgets.DOMWidget:
         """The live comparison, for layouts. `group_by` is as for `report`."""
-        from nbtrain.views import widget
+        from nbtrain.views.hosts import widget
 
         return widget.following(self._sources(), compare=True, group_by=self._keys(group_by))
 
@@ -126,7 +128,7 @@ class Runs(Sequence[Run]):
         return f"<Runs: {', '.join(names[:10] + ['...'] * (len(names) > 10)) or 'none'}>"
 
     def _ipython_display_(self) -> None:
-        from nbtrain.views import notebook
+        from nbtrain.views.hosts import notebook
 
         notebook.show(self._sources(), compare=True)
 
@@ -141,7 +143,7 @@ class Runs(Sequence[Run]):
         return [run for run in self._runs if not run._source.is_abandoned()]
 
     def _require(self, keys: list[str]) -> None:
-        from nbtrain.tracking import records
+        from nbtrain.tracking.format import records
 
         known = dict.fromkeys(k for run in self._runs for k in run._reader().keys(records.SCALAR))
         for key in keys:

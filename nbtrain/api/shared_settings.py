@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from nbtrain.tracking.config import is_library
+from nbtrain.tracking.format.config import is_library
 
 _MAX_SLOTS = 20_000
 _MAX_ITEMS = 1_000  # a longer list or dict is data

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import tensorboardX
 
-from nbtrain.tracking import foreign, records
-from nbtrain.tracking.config import plain_config
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.log_queue import PROTO
-from nbtrain.tracking.remote import RemoteFolder
-from nbtrain.tracking.values import Ready
-from nbtrain.tracking.writer import Author, status_after
+from nbtrain.tracking.format import records
+from nbtrain.tracking.format.config import plain_config
+from nbtrain.tracking.format.records import PROTO
+from nbtrain.tracking.interop import foreign
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.storage.remote import RemoteFolder
+from nbtrain.tracking.write.values import Ready
+from nbtrain.tracking.write.writer import Author, status_after
 
 _KINDS = {"histo": records.HISTOGRAM, "image": records.IMAGE}
 _HPARAMS = "hparams"

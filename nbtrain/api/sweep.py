@@ -24,9 +24,10 @@ from nbtrain.api.trainer import Trainer
 from nbtrain.engine import hosts
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.fit.callbacks import check_callbacks
-from nbtrain.tracking import catalog, groups, locations
-from nbtrain.tracking.config import flatten, plain_config
-from nbtrain.views import environment
+from nbtrain.tracking.format.config import flatten, plain_config
+from nbtrain.tracking.read import catalog, groups
+from nbtrain.tracking.storage import locations
+from nbtrain.views.hosts import environment
 
 MAX_MEMBERS = 10_000
 _MAX_LABEL = 70

@@ -8,13 +8,14 @@ from nbtrain._checks import notice, suggest, warn
 from nbtrain.api.member import Member, Plan
 from nbtrain.api.shared_settings import SharedSettings
 from nbtrain.fit.commands import Stop
-from nbtrain.fit.signals import Interrupted, SignalCatcher
-from nbtrain.tracking import catalog, provenance
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.source import RunSource
-from nbtrain.tracking.sweep_folder import SweepFolder
-from nbtrain.views import environment
-from nbtrain.views.sweep_display import SweepDisplay
+from nbtrain.session.runners.signals import Interrupted, SignalCatcher
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.manage.sweep_folder import SweepFolder
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.write import provenance
+from nbtrain.views.hosts import environment
+from nbtrain.views.hosts.sweep_display import SweepDisplay
 
 MAX_AT_ONCE = 32
 _HALTS = 1 / 8, 1 / 4, 1 / 2

@@ -10,15 +10,18 @@ from typing import Any
 
 from nbtrain._checks import one_of, step_number
 from nbtrain.api.run import Run
-from nbtrain.tracking import catalog, folder_writer, locations, ownership, records, shutdown
-from nbtrain.tracking.amending import Amendment
-from nbtrain.tracking.config import plain_config
-from nbtrain.tracking.folder_writer import FolderWriter
-from nbtrain.tracking.record_reader import warn_of_lost_records
-from nbtrain.tracking.source import RunSource
-from nbtrain.tracking.writer import status_after
-from nbtrain.views import display as displays
-from nbtrain.views import environment
+from nbtrain.tracking.format import records
+from nbtrain.tracking.format.config import plain_config
+from nbtrain.tracking.manage.amending import Amendment
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.read.record_reader import warn_of_lost_records
+from nbtrain.tracking.storage import locations, shutdown
+from nbtrain.tracking.write import folder_writer, ownership
+from nbtrain.tracking.write.folder_writer import FolderWriter
+from nbtrain.tracking.write.writer import status_after
+from nbtrain.views.hosts import display as displays
+from nbtrain.views.hosts import environment
 
 _TICK = 0.05
 _CELL_END = "post_run_cell"

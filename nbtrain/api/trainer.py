@@ -38,29 +38,36 @@ from nbtrain.engine.models import kinds
 from nbtrain.engine.models.adapter import ModelAdapter
 from nbtrain.engine.step import probes, steps
 from nbtrain.events import Evaluation
-from nbtrain.fit.advice import name_of
-from nbtrain.fit.background import BackgroundFit, check_beside, out_of_interrupts_way, wait_for_fit
 from nbtrain.fit.callbacks import Callback, check_callbacks
 from nbtrain.fit.commands import Stop
-from nbtrain.fit.driver import FitDriver, trained
-from nbtrain.fit.journal import Journal
-from nbtrain.fit.last_fit import LastFit
 from nbtrain.fit.options import TrainerOptions, fit_options
 from nbtrain.fit.pending import SKIP_WINDOW
-from nbtrain.fit.resume import Resumable, RunSpec, find_resumable
-from nbtrain.fit.run_handle import RunHandle
 from nbtrain.fit.schedule import ChunkSizer, Sizers
-from nbtrain.fit.turns import Turns
-from nbtrain.fit.updates import Update, Updater
 from nbtrain.replay import forking, inheriting, recovery
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import rereading
-from nbtrain.tracking import catalog, changes, locations, orders, records
-from nbtrain.tracking.config import plain_config
-from nbtrain.views import explainers, notebook
+from nbtrain.session.advice import name_of
+from nbtrain.session.journal import Journal
+from nbtrain.session.last_fit import LastFit
+from nbtrain.session.resume import Resumable, RunSpec, find_resumable
+from nbtrain.session.run_handle import RunHandle
+from nbtrain.session.runners.background import (
+    BackgroundFit,
+    check_beside,
+    out_of_interrupts_way,
+    wait_for_fit,
+)
+from nbtrain.session.runners.driver import FitDriver, trained
+from nbtrain.session.runners.turns import Turns
+from nbtrain.session.updates import Update, Updater
+from nbtrain.tracking.format import changes, orders, records
+from nbtrain.tracking.format.config import plain_config
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage import locations
+from nbtrain.views.hosts import explainers, notebook
 
 if TYPE_CHECKING:
-    from nbtrain.replay.explanation import Explanation
+    from nbtrain.explain.explanation import Explanation
 
 T = TypeVar("T")
 _CUSTOM_STEP: Any = object()  # in the optimizer's place
@@ -408,7 +415,7 @@ class Trainer:
             data: The training data, from its beginning. By default the last fit's, if that is an
                 `Arrays`, a list, Grain's or PyTorch's, and else the batches that are still held.
         """
-        from nbtrain.replay import explanation  # it brings pandas
+        from nbtrain.explain import explanation  # it brings pandas
 
         def call() -> Explanation:
             with rereading(past := self._past(), data) as reader:
@@ -625,7 +632,7 @@ class Trainer:
         return Events(self._driver.run(self, self._diagnose, self._recover))
 
     def _diagnose(self) -> str:
-        from nbtrain.replay import divergence
+        from nbtrain.explain import divergence
 
         return divergence.advice(self._past(), self)
 

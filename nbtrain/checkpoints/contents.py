@@ -18,8 +18,8 @@ from nbtrain.engine.state import (
     MetricAccumulator,
     TrainState,
 )
-from nbtrain.tracking import changes
-from nbtrain.tracking.metadata import Metadata
+from nbtrain.tracking.format import changes
+from nbtrain.tracking.format.metadata import Metadata
 
 # Prefixes of the stored names, beside "model." and "optimizer.".
 _SUMS, _EVALUATED = "tally.", "evaluated."

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from nbtrain._checks import notice, warn
 from nbtrain._files import rename
-from nbtrain.tracking import catalog
-from nbtrain.tracking import metadata as metadatas
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.manifest import Manifest
-from nbtrain.tracking.metadata import FILE, Metadata
+from nbtrain.tracking.format import metadata as metadatas
+from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.format.metadata import FILE, Metadata
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage.folder import Folder
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _REPLACED = re.compile(r"\.(0|[1-9][0-9]*)\.old")

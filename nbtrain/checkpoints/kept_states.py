@@ -24,8 +24,8 @@ from nbtrain.checkpoints.parts import has_own_copies
 from nbtrain.engine import digests, hosts
 from nbtrain.engine.mesh import put
 from nbtrain.engine.state import TrainState
-from nbtrain.tracking import metadata as metadatas
-from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.format import metadata as metadatas
+from nbtrain.tracking.storage.folder import Folder
 
 MAX_BYTES = 256 * 2**20
 _SPREAD_STATES = 24

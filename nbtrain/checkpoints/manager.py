@@ -23,10 +23,10 @@ from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import hosts
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Best, TrainState
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.metadata import Metadata, checksums
-from nbtrain.tracking.remote import RemoteFolder
-from nbtrain.tracking.writer import RunWriter
+from nbtrain.tracking.format.metadata import Metadata, checksums
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.storage.remote import RemoteFolder
+from nbtrain.tracking.write.writer import RunWriter
 
 PERIOD = 600.0
 RETRY_PERIOD = 60.0

@@ -9,9 +9,9 @@ import jax
 
 from nbtrain._files import rename
 from nbtrain.engine import hosts
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.manifest import PARTS
-from nbtrain.tracking.remote import RemoteFolder
+from nbtrain.tracking.format.manifest import PARTS
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.storage.remote import RemoteFolder
 
 WRITTEN, FAILED = ".written", ".failed"
 

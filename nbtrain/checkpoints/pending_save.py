@@ -12,7 +12,7 @@ import jax
 from nbtrain.checkpoints import array_store
 from nbtrain.checkpoints.parts import FAILED, WRITTEN, parts_of
 from nbtrain.engine import hosts
-from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.storage.folder import Folder
 
 _THREAD = "nbtrain-save"
 _PATIENCE = 1200.0  # for the other processes to write their parts

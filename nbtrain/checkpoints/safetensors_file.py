@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from nbtrain._files import checksum
-from nbtrain.tracking.manifest import escape
+from nbtrain.tracking.format.manifest import escape
 
 FORMAT = 1
 _DTYPES: dict[str, Any] = {

@@ -14,9 +14,11 @@ from typing import Any
 import nbtrain
 from nbtrain.api.run import Run
 from nbtrain.api.runs import Runs, runs
-from nbtrain.tracking import locations, orders, sweep_folder, tags
-from nbtrain.tracking.folder import Folder
-from nbtrain.views import plain
+from nbtrain.tracking.format import orders
+from nbtrain.tracking.manage import sweep_folder, tags
+from nbtrain.tracking.storage import locations
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.views.render import plain
 
 _EXIT_CODES = """exit codes:
   0  done
@@ -141,8 +143,8 @@ def _show(arguments: argparse.Namespace) -> None:
     run = _find(arguments.run, arguments.dir)
     if arguments.json:
         return _print_json(_facts(run) | {"provenance": run.provenance})
-    from nbtrain.views import text
-    from nbtrain.views.view_model import ViewModel
+    from nbtrain.views.model.view_model import ViewModel
+    from nbtrain.views.render import text
 
     view_model = ViewModel([run._source], compare=False)
     view_model.update()
@@ -162,7 +164,7 @@ def _show(arguments: argparse.Namespace) -> None:
 
 
 def _watch(arguments: argparse.Namespace) -> int:
-    from nbtrain.views import terminal
+    from nbtrain.views.hosts import terminal
 
     status = terminal.watch(_find(arguments.run, arguments.dir)._source)
     return int(status in ("failed", "crashed", "diverged"))
@@ -198,7 +200,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from nbtrain.tracking import export
+    from nbtrain.tracking.interop import export
 
     write = export.writer_for(arguments.output)
     table = _find_all(arguments.runs, arguments.dir).history()

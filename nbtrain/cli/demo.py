@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 import nbtrain
-from nbtrain.views import plain
+from nbtrain.views.render import plain
 
 EPOCHS = 60
 

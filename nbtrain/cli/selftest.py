@@ -17,8 +17,8 @@ from nbtrain.cli.demo import Classifier, loss_fn
 from nbtrain.engine import hosts
 from nbtrain.engine.mesh import MeshConfig, put
 from nbtrain.engine.models.nnx_leaves import named_leaves
-from nbtrain.tracking import locations
-from nbtrain.views import plain
+from nbtrain.tracking.storage import locations
+from nbtrain.views.render import plain
 
 _STEPS = 12
 _ROWS = 499  # a short last batch, which no number of replicas divides

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.storage.folder import Folder
 
 URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")

@@ -16,7 +16,7 @@ class StalledError(Exception):
 
 class _Thread(threading.local):
     is_set = False
-    # No signal breaks into a thread other than the main one. See fit/side_thread.py for these.
+    # No signal breaks into a thread other than the main one. See side_thread.py for these.
     aside: Callable[..., Any] | None = None
     baton: Any = None
 

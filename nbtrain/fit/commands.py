@@ -14,7 +14,7 @@ from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.interrupts import StalledError
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Best, Counts
-from nbtrain.tracking.orders import Order
+from nbtrain.tracking.format.orders import Order
 
 
 class Stop(NamedTuple):

@@ -30,7 +30,7 @@ from nbtrain.fit.reports import (
     Reports,
 )
 from nbtrain.fit.schedule import CHUNK_SECONDS, ChunkSizer, Sizers
-from nbtrain.tracking.orders import EVALUATE, PAUSE, UNPAUSE, Order
+from nbtrain.tracking.format.orders import EVALUATE, PAUSE, UNPAUSE, Order
 
 T = TypeVar("T")
 _QUICK_EVALUATION = 0.02

@@ -19,8 +19,8 @@ from nbtrain.engine.step.steps import Step, Steps
 from nbtrain.fit.callbacks import Builtin
 from nbtrain.fit.profiler import profiled_steps
 from nbtrain.fit.schedule import Schedule
-from nbtrain.tracking import changes
-from nbtrain.views import environment
+from nbtrain.tracking.format import changes
+from nbtrain.views.hosts import environment
 
 _MAX_STEP = 2**31 - 1  # the device counts in int32
 

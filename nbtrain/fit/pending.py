@@ -17,7 +17,7 @@ from nbtrain.fit.commands import LoopStatus
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.reports import Changed, Report, Reports, Skipped, Summaries
 from nbtrain.fit.schedule import ChunkSizer
-from nbtrain.tracking import changes
+from nbtrain.tracking.format import changes
 
 # The reading may lag by this much, so that the device has work while the host is held up.
 _LAG_SECONDS = 0.01

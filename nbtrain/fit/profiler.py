@@ -14,9 +14,9 @@ from nbtrain.engine import hosts
 from nbtrain.engine.execute.clock import PROFILING
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.fit.reports import Busy, Next, Report
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.manifest import PROFILES
-from nbtrain.tracking.remote import RemoteFolder
+from nbtrain.tracking.format.manifest import PROFILES
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.storage.remote import RemoteFolder
 
 _MAX_STEPS = 1000
 

@@ -11,8 +11,8 @@ from nbtrain._checks import MAX_TENSOR_BYTES, warn
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.reports import Busy, Changed, Report, Skipped, Summaries
-from nbtrain.tracking import records
-from nbtrain.tracking.writer import RunWriter
+from nbtrain.tracking.format import records
+from nbtrain.tracking.write.writer import RunWriter
 
 _FIGURES_PERIOD = 0.1
 _RATE_MEMORY = 3.0

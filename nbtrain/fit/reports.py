@@ -8,7 +8,7 @@ import numpy as np
 from nbtrain.engine.execute.executor import Phase
 from nbtrain.engine.state import Change
 from nbtrain.events import Event
-from nbtrain.tracking.orders import Order
+from nbtrain.tracking.format.orders import Order
 
 
 class Busy(NamedTuple):

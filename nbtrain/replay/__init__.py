@@ -1,1 +1,1 @@
-"""Going back to a step of a run, and explaining it."""
+"""Going back to a step of a run: for a fork, for an explanation, and after an error."""

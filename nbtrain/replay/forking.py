@@ -8,15 +8,15 @@ from nbtrain._checks import warn
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import TrainState
-from nbtrain.fit.journal import Journal, Setup
-from nbtrain.fit.run_handle import RunHandle
 from nbtrain.replay import locating
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Replay, most_exact
 from nbtrain.replay.rereading import Rereader
-from nbtrain.tracking import changes, records
-from nbtrain.tracking.config import merged
-from nbtrain.tracking.reader import Cursor
+from nbtrain.session.journal import Journal, Setup
+from nbtrain.session.run_handle import RunHandle
+from nbtrain.tracking.format import changes, records
+from nbtrain.tracking.format.config import merged
+from nbtrain.tracking.read.reader import Cursor
 
 
 class Branch(NamedTuple):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from nbtrain.fit.journal import Stretch
 from nbtrain.fit.pending import SKIP_WINDOW
-from nbtrain.tracking import changes, records, spikes
-from nbtrain.tracking.source import RunSource
+from nbtrain.session.journal import Stretch
+from nbtrain.tracking.format import changes, records
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import spikes
 
 _BLOCK = 32
 _RUNAWAY = 10

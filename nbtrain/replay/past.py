@@ -11,9 +11,9 @@ from nbtrain.checkpoints.directory import Stored
 from nbtrain.engine import digests
 from nbtrain.engine.live import LiveState, is_released, zeros
 from nbtrain.engine.state import TrainState
-from nbtrain.fit.journal import Journal
-from nbtrain.fit.run_handle import RunHandle
 from nbtrain.replay.history import History
+from nbtrain.session.journal import Journal
+from nbtrain.session.run_handle import RunHandle
 
 
 class Start(NamedTuple):

@@ -22,13 +22,13 @@ from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Counts, TrainState
 from nbtrain.engine.step.steps import Step, Steps, TrainStep
 from nbtrain.fit.commands import CommandQueue
-from nbtrain.fit.journal import Setup, Stretch
 from nbtrain.fit.loop import Loop
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.schedule import ChunkSizer, Schedule, Sizers
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import HostBatch, Rereader
-from nbtrain.tracking import changes, records
+from nbtrain.session.journal import Setup, Stretch
+from nbtrain.tracking.format import changes, records
 
 T = TypeVar("T")
 _OF_CODE = ("optimizer", "trainable", "loss_fn", EDITED[0])

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from nbtrain.tracking.folder import Folder
+from nbtrain.tracking.storage.folder import Folder
 
 
 class Confined(Folder):

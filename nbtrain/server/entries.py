@@ -5,9 +5,10 @@ import os
 import time
 from typing import Any
 
-from nbtrain.tracking import catalog, groups, tags
-from nbtrain.tracking.config import flatten
-from nbtrain.tracking.source import RunSource
+from nbtrain.tracking.format.config import flatten
+from nbtrain.tracking.manage import tags
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import catalog, groups
 
 _SETTINGS = 6
 _SETTING_LENGTH = 24

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbtrain._checks import suggest
 from nbtrain.server.entries import Entry
-from nbtrain.tracking.manifest import STATUSES
+from nbtrain.tracking.format.manifest import STATUSES
 
 MAX_LENGTH = 1000
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

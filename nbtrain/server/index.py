@@ -11,14 +11,15 @@ from typing import Any
 from nbtrain.server import entries, filters
 from nbtrain.server.confined import Confined
 from nbtrain.server.entries import Entry
-from nbtrain.tracking import catalog, deleting, sweep_folder, tags
-from nbtrain.tracking.amending import Amendment
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.orders import Order
-from nbtrain.tracking.source import RunSource
-from nbtrain.views import compared, wire
-from nbtrain.views.snapshot import Query
-from nbtrain.views.view_model import LIVE_BYTES, ViewModel
+from nbtrain.tracking.format.orders import Order
+from nbtrain.tracking.manage import deleting, sweep_folder, tags
+from nbtrain.tracking.manage.amending import Amendment
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.views.model import compared, wire
+from nbtrain.views.model.snapshot import Query
+from nbtrain.views.model.view_model import LIVE_BYTES, ViewModel
 
 _KEPT_VIEW_MODELS = 8
 _SEARCH_DEPTH = 6

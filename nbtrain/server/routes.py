@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbtrain.server.index import RunIndex
-from nbtrain.views.snapshot import Query
-from nbtrain.views.view_model import MAX_COMPARED_RUNS
+from nbtrain.views.model.snapshot import Query
+from nbtrain.views.model.view_model import MAX_COMPARED_RUNS
 
 _CODES: dict[type, int] = {
     PermissionError: 403,

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbtrain
-from nbtrain.tracking import frames
+from nbtrain.tracking.format import frames
 from tests.support import need_module, output_of, script, tensorboard_values
 
 

@@ -139,7 +139,7 @@ def test_a_delete_leaves_nothing(place):
     (run := trainer.fit(jobs.numbered(3), epochs=2, save_every=2)).tags = ["x"]
     logged("b", place)
     run.delete()
-    assert list(nbtrain.tracking.locations.at(place).listing()) == ["b"]
+    assert list(nbtrain.tracking.storage.locations.at(place).listing()) == ["b"]
     assert repr(run) == "<Run 'a': gone>"
     for use in (
         run.history,
@@ -151,7 +151,7 @@ def test_a_delete_leaves_nothing(place):
             use()
     with pytest.raises(FileNotFoundError, match="deleted"):
         run.tags = ["y"]
-    assert list(nbtrain.tracking.locations.at(place).listing()) == ["b"]
+    assert list(nbtrain.tracking.storage.locations.at(place).listing()) == ["b"]
 
 
 def test_a_delete_removes_only_what_is_nbtrains(tmp_path, capsys):
@@ -268,7 +268,7 @@ def test_a_search_says_where_it_stopped():
 def test_a_script_that_ends_uploads_what_it_added(drive, has_threads, tmp_path):
     code = f"""
         import threading, time, nbtrain
-        from nbtrain.tracking import remote
+        from nbtrain.tracking.storage import remote
         remote.DRIVE_MOUNTS = ({str(drive)!r},)
         with nbtrain.track("a", dir="drive/r") as run:
             run.log({{"x": 1}})

@@ -14,7 +14,7 @@ import pytest
 import nbtrain
 from nbtrain.checkpoints import array_store
 from nbtrain.engine import state
-from nbtrain.fit import abandoning
+from nbtrain.session import abandoning
 from tests import jobs
 from tests.jobs import X, checkpoints, line_data, line_trainer
 from tests.support import files
@@ -142,7 +142,7 @@ def test_when_it_cannot_be_set_aside_no_step_is_made(monkeypatch):
     before = losses(trainer.fit(DATA, steps=20, save_every=10))
     trainer.restore(10)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
-        patch.setattr(nbtrain.tracking.catalog, "create", lambda *_: open("/full/disk"))  # noqa: SIM115
+        patch.setattr(nbtrain.tracking.read.catalog, "create", lambda *_: open("/full/disk"))  # noqa: SIM115
         trainer.fit(DATA, steps=10)
     assert (trainer.step, checkpoints(trainer)) == (10, [10, 20])
     trainer.fit(DATA, steps=1)

@@ -9,7 +9,7 @@ import fsspec
 import pytest
 
 import nbtrain
-from nbtrain.tracking import uploader
+from nbtrain.tracking.write import uploader
 from tests import jobs
 from tests.jobs import counter_trainer, losses, numbered, updates
 from tests.support import eventually, files, slow
@@ -65,7 +65,7 @@ def test_a_kill_at_any_point_of_the_uploads_leaves_a_run_that_resumes(monkeypatc
             trainer.fit(numbered(9), steps=2, keep=1)
         trainer.save()
     steps = []
-    monkeypatch.setattr(nbtrain.tracking.manifest.Manifest, "may_go_on", lambda self: False)
+    monkeypatch.setattr(nbtrain.tracking.format.manifest.Manifest, "may_go_on", lambda self: False)
     for number, point in enumerate(points):
         for name, data in point.items():
             (path := tmp_path / str(number) / name).parent.mkdir(parents=True, exist_ok=True)

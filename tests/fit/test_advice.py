@@ -183,7 +183,7 @@ def test_an_error_shows_the_users_frames_and_a_fault_of_ours_all(monkeypatch):
 
     assert frames(ZeroDivisionError, counter_trainer(loss_fn=loss_fn), steps=1) == ["loss_fn"]
     assert frames(ValueError, counter_trainer(), steps=-1) == []
-    monkeypatch.setattr("nbtrain.fit.preflight.Outline", None)
+    monkeypatch.setattr("nbtrain.session.preflight.Outline", None)
     assert "preflight" in frames(TypeError, counter_trainer(), steps=1)
 
 

@@ -17,8 +17,8 @@ import safetensors
 
 import nbtrain
 from nbtrain.cli import main
-from nbtrain.fit import signals
-from nbtrain.tracking import orders
+from nbtrain.session.runners import signals
+from nbtrain.tracking.format import orders
 from tests import jobs
 from tests.jobs import counter_trainer, numbered
 from tests.kernel import kernel

@@ -20,14 +20,14 @@ from nbtrain.engine.models.nnx_model import NnxAdapter
 from nbtrain.engine.models.nnx_optimizer import make_optimizer
 from nbtrain.engine.step.steps import EvalStep, Steps, TrainStep, UserFunction
 from nbtrain.fit.commands import CommandQueue, Fail, Save, Stop
-from nbtrain.fit.driver import FitDriver
 from nbtrain.fit.loop import Loop
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.reports import ReadyToSave
-from nbtrain.fit.run_handle import RunHandle
 from nbtrain.fit.schedule import ChunkSizer, Schedule, Sizers
-from nbtrain.tracking import metadata
-from nbtrain.tracking.writer import RunWriter
+from nbtrain.session.run_handle import RunHandle
+from nbtrain.session.runners.driver import FitDriver
+from nbtrain.tracking.format import metadata
+from nbtrain.tracking.write.writer import RunWriter
 from tests import jobs
 from tests.support import files
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nbtrain.views import environment
+from nbtrain.views.hosts import environment
 
 
 @pytest.fixture

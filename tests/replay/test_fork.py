@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import nbtrain
 from nbtrain.checkpoints import kept_states
-from nbtrain.fit import journal
+from nbtrain.session import journal
 from tests import jobs
 from tests.fixtures import make_format_1 as made
 from tests.replay import planted

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import nbtrain
-from nbtrain.tracking import compaction, folder_writer, ownership, segments, uploader
-from nbtrain.tracking.folder import Folder
-from nbtrain.tracking.folder_writer import FolderWriter
-from nbtrain.views.follower import Follower
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.write import compaction, folder_writer, ownership, segments, uploader
+from nbtrain.tracking.write.folder_writer import FolderWriter
+from nbtrain.views.model.follower import Follower
 from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
 VALUES = st.integers(-9, 9) | st.floats(-9, 9) | st.just(2**60 + 1)
@@ -251,7 +251,7 @@ def test_a_follower_goes_on_through_compactions(eager):
 def test_a_reader_beside_a_writer_that_compacts_all_the_time_and_is_killed():
     code = """
         import itertools, nbtrain
-        from nbtrain.tracking import segments
+        from nbtrain.tracking.write import segments
         segments.FULL_RECORDS = segments._LEAST_WRITES = 1
         run = nbtrain.track("a", resume=True)
         for step in itertools.count(run.step + 1):
@@ -328,7 +328,7 @@ def test_a_script_that_ends_without_finish_is_compacted_without_pandas():
 
 
 def test_a_zoom_into_a_wide_run_reads_the_stored_values():
-    from nbtrain.views.follower import Follower
+    from nbtrain.views.model.follower import Follower
 
     for part, size in enumerate((4000, 100, 5)):  # each is too small to be merged with the last
         with nbtrain.track("a", resume=True) as run:

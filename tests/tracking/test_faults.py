@@ -15,16 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbtrain
-from nbtrain.tracking import (
-    folder_writer,
-    forecast,
-    log_queue,
-    manifest,
-    remote,
-    segments,
-    tfrecord,
-    uploader,
-)
+from nbtrain.tracking.format import manifest, tfrecord
+from nbtrain.tracking.storage import remote
+from nbtrain.tracking.write import folder_writer, forecast, log_queue, segments, uploader
 from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import nbtrain
-from nbtrain.tracking import records
+from nbtrain.tracking.format import records
 from tests.support import files, need_module, output_of, process, script
 
 

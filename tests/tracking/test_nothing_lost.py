@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import nbtrain
-from nbtrain.tracking import groups
-from nbtrain.tracking.config import flatten, merged
-from nbtrain.tracking.remote import RemoteFolder
+from nbtrain.tracking.format.config import flatten, merged
+from nbtrain.tracking.read import groups
+from nbtrain.tracking.storage.remote import RemoteFolder
 from tests.support import ROOT, files, output_of, script
 
 

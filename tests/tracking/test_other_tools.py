@@ -8,7 +8,7 @@ from tensorboardX import SummaryWriter
 
 import nbtrain
 from nbtrain.cli import main
-from nbtrain.tracking import foreign
+from nbtrain.tracking.interop import foreign
 from tests.support import ROOT, eventually
 
 KERAS = ROOT.parent / "shared" / "keras-two-fits"

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import nbtrain
 from nbtrain import cli
-from nbtrain.tracking import locations, remote
+from nbtrain.tracking.storage import locations, remote
 
 
 class Buckets(MemoryFileSystem):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtrain
-from nbtrain.tracking import records
+from nbtrain.tracking.format import records
 from tests.support import output_of, script
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nbtrain
-from nbtrain.tracking.spikes import SpikeFinder
+from nbtrain.tracking.read.spikes import SpikeFinder
 from tests import jobs
 
 STEPS = np.arange(1, 1001)

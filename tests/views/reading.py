@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import nbtrain
-from nbtrain.tracking import records
+from nbtrain.tracking.format import records
 
 SHAPES = ("short", "long", "sparse", "broken")
 SPIKE = 2718

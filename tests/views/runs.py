@@ -3,7 +3,7 @@
 import numpy as np
 
 import nbtrain
-from nbtrain.tracking import records
+from nbtrain.tracking.format import records
 
 SPIKES = np.arange(20) * 49_000 + 20_011
 

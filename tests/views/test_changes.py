@@ -4,11 +4,11 @@ import base64
 import re
 
 import nbtrain
-from nbtrain.views import page as html
-from nbtrain.views import text
-from nbtrain.views.follower import Listener
-from nbtrain.views.snapshot import Query
-from nbtrain.views.view_model import ViewModel
+from nbtrain.views.model.follower import Listener
+from nbtrain.views.model.snapshot import Query
+from nbtrain.views.model.view_model import ViewModel
+from nbtrain.views.render import page as html
+from nbtrain.views.render import text
 from tests.browser import HOSTILE
 from tests.jobs import counter_trainer, numbered
 

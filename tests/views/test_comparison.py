@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import nbtrain
-from nbtrain.tracking import records
+from nbtrain.tracking.format import records
 from tests.browser import HOSTILE, download
 from tests.support import need_module, slow
 from tests.views.reading import assert_shows

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 import nbtrain
-from nbtrain.tracking import frames
-from nbtrain.views import logged_tables
+from nbtrain.tracking.format import frames
+from nbtrain.views.model import logged_tables
 from tests.browser import HOSTILE
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import nbtrain
 from nbtrain.engine import chips
-from nbtrain.views import page as pages
-from nbtrain.views.view_model import ViewModel
+from nbtrain.views.model.view_model import ViewModel
+from nbtrain.views.render import page as pages
 from tests import jobs
 from tests.support import slow
 from tests.views import reading

@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nbtrain
-from nbtrain.tracking import records
-from nbtrain.views import curves, page, tables, text, wire
-from nbtrain.views.downsampled import DownsampledRun
-from nbtrain.views.snapshot import Query
-from nbtrain.views.thinning import Line
-from nbtrain.views.view_model import ViewModel
+from nbtrain.tracking.format import records
+from nbtrain.views.model import curves, wire
+from nbtrain.views.model.downsampled import DownsampledRun
+from nbtrain.views.model.snapshot import Query
+from nbtrain.views.model.thinning import Line
+from nbtrain.views.model.view_model import ViewModel
+from nbtrain.views.render import page, tables, text
 from tests.support import script
 from tests.views.runs import SPIKES, spiky, synthetic
 

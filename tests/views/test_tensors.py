@@ -9,9 +9,9 @@ import PIL.Image
 import pytest
 
 import nbtrain
-from nbtrain.tracking import images, records
-from nbtrain.views import static
-from nbtrain.views.snapshot import Query
+from nbtrain.tracking.format import images, records
+from nbtrain.views.model.snapshot import Query
+from nbtrain.views.render import static
 from tests import jobs
 from tests.browser import HOSTILE
 from tests.views.reading import CUBE, assert_shows, cell_position, point_at_cell

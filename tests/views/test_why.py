@@ -7,8 +7,8 @@ import numpy as np
 import optax
 
 import nbtrain
-from nbtrain.tracking.records import Record
-from nbtrain.views.layer_history import LayerHistory
+from nbtrain.tracking.format.records import Record
+from nbtrain.views.model.layer_history import LayerHistory
 from tests import jobs
 from tests.browser import HOSTILE
 from tests.views.reading import cell_position

@@ -1,11 +1,11 @@
-/** Asks the open notebooks' kernels to explain a step. The other half is views/explainers.py. */
+/** Asks the open notebooks' kernels to explain a step. The other half is views/hosts/explainers.py. */
 
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import type { ISessionContext } from "@jupyterlab/apputils";
 
 import type { Answer } from "../snapshot";
 
-const MODULE = '__import__("sys").modules.get("nbtrain.views.explainers")';
+const MODULE = '__import__("sys").modules.get("nbtrain.views.hosts.explainers")';
 
 /** A busy kernel is left alone: it would answer only after its cell, when nobody waits for it. */
 export async function explain(app: JupyterFrontEnd, id: string, step: number): Promise<Answer> {

@@ -1,0 +1,95 @@
+"""Which rows are to blame for a step. Each suspicion is tested, by making the step without them.
+
+A row's loss alone can mislead: the user's function may have moved the rows about, and under
+BatchNorm an outlier raises every loss but its own.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtrain.explain.examples import Examples, Outlier
+from nbtrain.explain.origin import Finding
+from nbtrain.explain.probing import Prober, Readings
+from nbtrain.replay.replayer import Attempt
+
+
+class Blame(NamedTuple):
+    """`rows` count in the batch. If they were `searched` for, no value has pointed to them."""
+
+    rows: np.ndarray
+    outlier: Outlier | None = None
+    searched: bool = False
+
+
+class Blamer:
+    def __init__(self, attempt: Attempt, prober: Prober, readings: Readings) -> None:
+        self._attempt, self._prober, self._as_it_was = attempt, prober, readings
+        self._all = np.arange(attempt.batches.spec.rows)
+
+    def find(self, examples: Examples, finding: Finding | None, usual: float | None) -> Blame:
+        """`usual` is the loss of the steps before, if this step's lies far above it."""
+        if finding is not None and finding.origin.column:
+            return Blame(finding.rows)
+        if len(self._all) > 1:
+            for suspect in self._confirmed(examples, finding):
+                return suspect
+            if not self._attempt.is_finite or usual is not None:
+                rows = self._search(usual)
+                return Blame(rows, searched=bool(len(rows)))
+        return Blame(self._all[:0])
+
+    def _confirmed(self, examples: Examples, finding: Finding | None) -> Iterator[Blame]:
+        own, outliers = self._as_it_was, examples.outliers()
+        if not self._attempt.is_finite:
+            suspects = [finding.rows] if finding else []
+            for rows in (*suspects, *(one.rows for one in outliers), examples.dominant()):
+                if 0 < len(rows) <= len(self._all) // 2 and self._is_guilty(rows):
+                    yield Blame(rows)
+            return
+        for outlier in outliers:
+            other = self._without(outlier.rows, column=outlier.column)
+            if other.loss < own.loss - abs(own.loss) / 4 or other.size < own.size / 2:
+                yield Blame(outlier.rows, outlier)
+        rows = examples.dominant()
+        if len(rows) and self._without(rows).loss < own.loss * (
+            1 - (examples.share(rows) or 0) / 3
+        ):
+            yield Blame(rows)
+
+    def _is_guilty(self, rows: np.ndarray) -> bool:
+        """Further bad rows may hide behind these. Then a batch of these alone must fail."""
+        if self._without(rows).is_finite:
+            return True
+        alone = functools.partial(self._without, self._all)
+        others = np.setdiff1d(self._all, rows)
+        return not alone(rows).is_finite and any(alone(others[[i]]).is_finite for i in (0, -1))
+
+    def _search(self, usual: float | None) -> np.ndarray:
+        """By halves, for as long as one of them holds all of the trouble."""
+
+        def is_cured(half: np.ndarray) -> bool:
+            cleared = np.setdiff1d(self._all, suspects)
+            other = self._without(half, cleared if len(cleared) else None)
+            if usual is None or not self._attempt.is_finite:
+                return other.is_finite
+            return other.loss - usual < (self._as_it_was.loss - usual) / 4
+
+        suspects = self._all
+        while len(suspects) > 1:
+            if (half := next(filter(is_cured, np.array_split(suspects, 2)), None)) is None:
+                break
+            suspects = half
+        return suspects if len(suspects) == 1 else suspects[:0]
+
+    def _without(
+        self, rows: np.ndarray, donors: np.ndarray | None = None, column: str | None = None
+    ) -> Readings:
+        """With other rows of the batch in the place of these."""
+        sources = self._all.copy()
+        sources[rows] = np.resize(
+            np.setdiff1d(self._all, rows) if donors is None else donors, len(rows)
+        )
+        return self._prober.read(self._attempt, sources, column)

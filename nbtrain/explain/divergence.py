@@ -1,0 +1,64 @@
+"""What to tell the user whose fit has diverged."""
+
+import contextlib
+from typing import Any
+
+from nbtrain.checkpoints import kept_states
+from nbtrain.engine import hosts
+from nbtrain.engine.data.arrays import Arrays
+from nbtrain.explain.explanation import explain
+from nbtrain.explain.remedy import Lines, after_an_edit
+from nbtrain.replay import locating
+from nbtrain.replay.past import Past
+from nbtrain.replay.rereading import Rereader, rereading
+from nbtrain.tracking.format import changes
+
+QUICK_SECONDS = 20.0
+
+
+def advice(past: Past, trainer: Any) -> str:
+    """The cause, where a quick replay finds it, and the lines to type next."""
+    with rereading(past, None) as data:
+        lines, sign = Lines(past, data, trainer), locating.first_sign_of_failure(past) or 1
+        starts = [one.step for one in past.starts if one.step < sign]
+        if not starts:
+            return (
+                "No earlier state was kept. To ask why, build the model as it was at the start, "
+                f"and a Trainer with name={past.history.manifest.name!r}, resume=True, and call "
+                "explain(data=...). Next time, fit with save_every=."
+            )
+        # Whatever goes wrong here, the user must hear of the divergence. explain raises it again.
+        with contextlib.suppress(Exception, KeyboardInterrupt):
+            if _is_quick(past, data, sign - starts[0]):
+                found = explain(past, data, None, trainer, is_asked_for=False)._summary
+                if found.exact and found.lines:
+                    is_named = bool(found.code) and found.place in found.sentence
+                    said = [found.sentence, *[f"  {found.code}"] * is_named, found.advice]
+                    return _joined(said, [lines.explain(found.step), *found.lines])
+        if (edit := past.history.harmful_edit(sign)) is not None:
+            way_on = after_an_edit(edit, lines)
+            lead = f"{lines.preface().strip()} {way_on.advice}".strip()
+            return _joined([f"T{way_on.cause[1:]}", lead], list(way_on.lines))
+        if past.history.first_of_too_many_skips():
+            lead = f"{lines.preface().strip()} To see why they began:".strip()
+            return _joined([lead], [lines.explain(sign)])
+        lead = "To see why, and to go on without the batches that are not finite:"
+        asking = [] if hosts.several() else [lines.explain(None)]
+        way = [*asking, *lines.branch(None, skip=[changes.NON_FINITE])]
+        return _joined([f"{lines.preface().strip()} {lead}".strip()], way)
+
+
+def _is_quick(past: Past, data: Rereader, steps: int) -> bool:
+    """The probes compile about twice what a fit does, and a loader may have to be read again."""
+    position, progress = past.live.value.position, past.history.manifest.progress
+    seeks = isinstance(data.data, Arrays) or not data.may_read
+    reading = 0 if seeks or not position else position.batch
+    seconds = (steps + reading) * past.history.seconds_per_step
+    seconds += 2 * progress.other_seconds.get("compiling", 0)
+    is_small = kept_states.size(past.live.value) <= kept_states.MAX_BYTES
+    return data.is_at_hand and is_small and seconds < QUICK_SECONDS and not hosts.several()
+
+
+def _joined(said: list[str], lines: list[str]) -> str:
+    """Python prints the caller's line below a warning, which must not pass for one of these."""
+    return "\n".join([*said, *(f"  {line}" for line in lines), "This run stays as it is."])

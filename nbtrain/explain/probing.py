@@ -1,0 +1,102 @@
+"""One step again, with probes: its values for each row, and its norms for each parameter."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nbtrain.engine.mesh import MeshConfig, put
+from nbtrain.engine.step import probes
+from nbtrain.engine.step.metrics import Mean, Rows, Tensor
+from nbtrain.engine.step.steps import Fixed, StepInput
+from nbtrain.engine.step.tracing import trace
+from nbtrain.explain import by_row
+from nbtrain.replay.replayer import Attempt
+
+
+class Readings(NamedTuple):
+    by_row: dict[str, np.ndarray]  # `[rows, 2]`: sums and weights
+    norms: dict[str, np.ndarray]  # by kind, `[parameters]`
+    parameters: list[str]
+    losses: list[float]
+
+    @property
+    def loss(self) -> float:
+        return self.losses[0] if self.losses else np.nan
+
+    @property
+    def size(self) -> float:
+        """Of the gradient, or under `from_step` of the update."""
+        return float(np.linalg.norm(self.norms.get("gradient", self.norms.get("update", 0))))
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite([*self.losses, self.size, *self.norms.get("update", ())]).all())
+
+
+class Prober:
+    """It compiles once for the steps that have one function and one shape of batch."""
+
+    def __init__(self, mesh: MeshConfig) -> None:
+        self.mesh = mesh
+        self._programs: dict[Any, Any] = {}
+
+    def read(self, attempt: Attempt, sources: Any = None, column: str | None = None) -> Readings:
+        """With `sources`, each row is replaced by that one: in one column, or in all."""
+        state, given = attempt.state, self.input_of(attempt)
+        if sources is not None:
+            arrays, treedef = jax.tree.flatten(given.batch)
+            for i, (name, x) in enumerate(
+                zip(attempt.batches.spec.describe(), arrays, strict=True)
+            ):
+                if x.ndim and column in (None, name):
+                    arrays[i] = put(np.asarray(x)[sources], x.sharding)
+            given = given._replace(batch=jax.tree.unflatten(treedef, arrays))
+        key = attempt.train, state.graph, attempt.batches.spec
+        with jax.set_mesh(self.mesh.jax_mesh):
+            if key not in self._programs:
+                step = replace(
+                    attempt.train, extra_probes=(probes.layers,), example_probe=by_row.example_probe
+                )
+                function = functools.partial(step, state.graph, self.rows_of(attempt))
+                traced = trace(function, state.leaves, given)
+                self._programs[key] = jax.jit(
+                    lambda *inputs: traced(*inputs)[1], out_shardings=self.mesh.replicated
+                )
+            measures = jax.device_get(self._programs[key](state.leaves, given))
+        values = {
+            name[1:]: np.asarray(one.x, float)
+            for name, one in measures.items()
+            if name.startswith(by_row.PREFIX) and one.x[:, 1].any()
+        }
+        names = sorted(filter(attempt.train.is_loss, measures), key=lambda name: name != "loss")
+        losses = [_mean(one) for name in names if isinstance(one := measures[name], Mean)]
+        if not isinstance(norms := measures.get(probes.LAYERS), Tensor):
+            return Readings(values, {}, [], losses)
+        (_, kinds), (_, parameters) = norms.labels
+        by_kind = dict(zip(kinds, np.asarray(norms.x, float), strict=True))
+        return Readings(values, by_kind, list(parameters), losses)
+
+    def rows_of(self, attempt: Attempt) -> Rows:
+        total = attempt.batches.spec.rows
+        return Rows(total, self.mesh.rows_per_replica(total), self.mesh)
+
+    def input_of(self, attempt: Attempt) -> StepInput:
+        state, (spec, stack, pool, start, *_) = attempt.state, attempt.batches
+        if spec not in self._programs:
+            # Left to XLA, uneven rows may get a sharding that JAX cannot express on the mesh.
+            whole = self.mesh.replicated if spec.rows % self.mesh.num_replicas else None
+            read = functools.partial(spec.read, mesh=self.mesh)
+            self._programs[spec] = jax.jit(read, out_shardings=whole)
+        with jax.set_mesh(self.mesh.jax_mesh):
+            batch = self._programs[spec](stack, pool, np.int32(start))
+        scale = np.array(state.lr_scale, jax.dtypes.canonicalize_dtype(float))
+        step, number = np.int32(state.counts.step), np.int32(0)
+        return StepInput(batch, state.key, step, number, scale, Fixed.of(state))
+
+
+def _mean(measure: Mean) -> float:
+    total, weight = measure.pooled()
+    return float(total) / float(weight or 1)

@@ -1,0 +1,293 @@
+"""What to do about a step: a bad batch, a rate that is too high and faulty code differ in that."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrain.checkpoints import contents
+from nbtrain.engine.data.arrays import Arrays
+from nbtrain.engine.errors import UnreachableError
+from nbtrain.engine.step import scaling
+from nbtrain.engine.step.steps import CustomStep
+from nbtrain.explain.inspection import Inspection
+from nbtrain.explain.probing import Prober
+from nbtrain.fit.options import skips
+from nbtrain.replay import locating
+from nbtrain.replay.past import Past
+from nbtrain.replay.replayer import Replay
+from nbtrain.replay.rereading import Rereader
+from nbtrain.session.advice import name_of
+from nbtrain.tracking.format import changes
+from nbtrain.views.hosts import environment
+
+_MAX_LISTED = 50
+_TRIAL_STEPS = 100
+_TRIAL_SECONDS = 10.0
+_LOWEST_RATE = 6  # as a negative power of ten
+_CLEAR_SHARE = 0.9
+_SUDDEN = 10  # steps before a failure that came without warning, from which rates are tried
+
+
+class Remedy(NamedTuple):
+    """`cause` takes the place of the step's own sentence, where the cause lies before the step."""
+
+    advice: str = ""
+    lines: Sequence[str] = ()
+    cause: str = ""
+
+
+class Lines:
+    """Lines that work as they are, with the notebook's names. A script's are for a new process."""
+
+    def __init__(self, past: Past, data: Rereader, trainer: Any) -> None:
+        self._past, own_name = past, name_of(trainer)
+        spare = "new_data" if "data" in environment.variables() else "data"
+        self._trainer, self._name = own_name or "trainer", name_of(data.data) or spare
+        self._fork = "branch" if own_name == "fixed" else "fixed"
+        self._is_new_process = own_name is None
+        self._is_fresh = isinstance(data.data, Iterator)
+        is_known = own_name is not None and past.last_fit is not None
+        self._needs_data = not is_known or data.is_given or not data.may_read
+
+    def preface(self) -> str:
+        name = self._past.history.manifest.name
+        resuming = f" In a new process, first build the Trainer with name={name!r}, resume=True."
+        fresh = f" Make `{self._name}` anew, from its beginning, before explain and before fork."
+        return resuming * self._is_new_process + fresh * self._is_fresh
+
+    def explain(self, step: int | None) -> str:
+        return f"why = {self._trainer}.explain({self._arguments(step)})"
+
+    def branch(
+        self, step: int | None, change: str = "", skip: Sequence[int | str] = (), more: str = ""
+    ) -> list[str]:
+        past, arguments = self._past, []
+        listed, guard = skips((past.last_fit or {}).get("skip", ()))
+        own = [k for k in (*listed, *skip) if isinstance(k, int) and k > (step or 0)]
+        wanted = [*sorted(set(own)), *[changes.NON_FINITE] * (guard or changes.NON_FINITE in skip)]
+        if self._needs_data:
+            progress, stretch = (
+                past.history.manifest.progress,
+                past.history.stretch_after(step or past.history.last),
+            )
+            budget = (
+                f"epochs={progress.total_epochs}"
+                if progress.total_epochs
+                else f"max_steps={progress.total_steps}"
+            )
+            arguments = [self._name, budget]
+            if stretch is not None and stretch.steps_per_epoch:
+                arguments.append(f"steps_per_epoch={stretch.steps_per_epoch}")
+        if skip:
+            arguments.append(
+                f"skip={json.dumps(wanted[0] if wanted == [changes.NON_FINITE] else wanted)}"
+            )
+        return [
+            f"{self._fork} = {self._trainer}.fork({self._arguments(step, change)})",
+            f"run = {self._fork}.fit({', '.join(filter(None, [*arguments, more]))})",
+        ]
+
+    def _arguments(self, step: int | None, change: str = "") -> str:
+        given = ["" if step is None else str(step), f"data={self._name}" * self._needs_data, change]
+        return ", ".join(filter(None, given))
+
+
+def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Remedy:
+    """It may move the replay."""
+    step, history, finding = seen.attempt.step, replay.past.history, seen.finding
+    onset, is_finite = history.onset(step), seen.attempt.is_finite
+    has_given_up = step == history.first_of_too_many_skips()
+    if step in history.skips and not has_given_up:
+        return Remedy("The run has skipped this step, so it made no update.")
+    is_input = finding is not None and finding.origin.column
+    if not is_input and (edit := history.harmful_edit(step)) is not None:
+        return after_an_edit(edit, lines)
+    raised = (
+        None if is_input or (is_finite and onset is None) else history.raised_rate(onset or step)
+    )
+    if raised is not None and (undone := _with_the_earlier_rate(seen, *raised, replay, lines)):
+        return undone
+    if finding is not None and (is_input or (len(seen.blamed) and onset is None)):
+        if any(k < step and k not in history.skips for k in _steps_with_the_rows(seen, replay)):
+            return _without_the_rows(seen, replay, lines)
+        if has_given_up:
+            return Remedy(
+                "Too many batches are like this one to skip them. Mend the data or the code."
+            )
+        advice = "To go on without such batches, or after mending the data:"
+        if not is_input:
+            advice = "To go on without such batches, if you do not mend that line:"
+        return Remedy(advice, lines.branch(step - 1, skip=[changes.NON_FINITE]))
+    if onset is not None:
+        return _after_a_runaway(seen, onset, replay, prober, lines)
+    if is_finite:
+        is_harmful = len(seen.blamed) and (seen.outlier or history.usual_if_high(step) is not None)
+        return _without_the_rows(seen, replay, lines) if is_harmful else Remedy()
+    in_update = finding is not None and finding.victim == "update"
+    if step > 1 or in_update:
+        start = max(0, step - _SUDDEN)
+        scale, last = _try_rates(seen, replay, start)
+        if scale is not None and last is not None:
+            advice = (
+                "No single row is to blame, and the rate may be too high. At this lower one, a "
+                f"trial stayed calm through step {last:,}:"
+            )
+            return Remedy(advice, lines.branch(start, f"lr_scale={scale:.3g}"))
+    if in_update and not isinstance(seen.attempt.train, CustomStep):
+        advice = "It began in the optimizer or its schedule. Make a mended `optimizer`, and then:"
+        return Remedy(advice, lines.branch(step - 1, "optimizer=optimizer"))
+    advice = "No single row is to blame. Mend the code, and then:"
+    return Remedy(advice, lines.branch(step - 1, _new_function(seen)))
+
+
+def after_an_edit(step: int, lines: Lines) -> Remedy:
+    cause = (
+        f"the loss jumped right after step {step:,}, where a callback or a cell changed the model "
+        "or the optimizer."
+    )
+    return Remedy(
+        "To go on without that change, and any callbacks:",
+        lines.branch(step - 1, more="callbacks=[]"),
+        cause,
+    )
+
+
+def _with_the_earlier_rate(
+    seen: Inspection, start: int, scale: float, replay: Replay, lines: Lines
+) -> Remedy | None:
+    """None if a trial at that rate fails too."""
+    found, last = _try_rates(seen, replay, start, [scale])
+    if found is None:
+        return None
+    now = replay.past.history.lr_scale_after(start)
+    cause = (
+        f"the loss ran away after step {start:,}, where lr_scale rose from {scale:g} to {now:g}."
+    )
+    advice = "To go on from there at the earlier rate:"
+    if last is not None:
+        advice = f"At the earlier rate, a trial stayed calm through step {last:,}:"
+    return Remedy(advice, lines.branch(start, f"lr_scale={scale!r}"), cause)
+
+
+def _new_function(seen: Inspection) -> str:
+    function = seen.attempt.train.function
+    return f"loss_fn={name_of(function.fn) or function.role}"
+
+
+def _after_a_runaway(
+    seen: Inspection, onset: int, replay: Replay, prober: Prober, lines: Lines
+) -> Remedy:
+    began = f"the loss has run away since step {onset:,}"
+    if not replay.data.can_be_read_again:
+        return Remedy(f"The cause lies earlier: {began}. Ask there:", [lines.explain(onset)])
+    try:
+        attempts = locating.approach(replay, onset)
+        first = Inspection(*attempts, prober, replay.past.history, shows_data=seen.shows_data)
+    except UnreachableError:
+        return Remedy(f"The cause lies earlier: {began}.")
+    if replay.is_exact and (
+        first.outlier or (first.examples.share(first.blamed) or 0) > _CLEAR_SHARE
+    ):
+        remedy = _without_the_rows(first, replay, lines)
+        return remedy._replace(cause=f"{first.sentence()} From there the loss ran away.")
+    return _lower_rate(seen, onset, began, replay, lines)
+
+
+def _without_the_rows(seen: Inspection, replay: Replay, lines: Lines) -> Remedy:
+    """The fork goes back to before the rows' first update, which may have done harm unseen."""
+    step, skips = seen.attempt.step, replay.past.history.skips
+    steps = sorted({step, *_steps_with_the_rows(seen, replay)})
+    first = min(k for k in steps if k == step or k not in skips)
+    steps = [k for k in steps if k >= first]
+    advice = "To go on without that batch, and the later ones with such a row:"
+    if not isinstance(replay.data.data, Arrays) or len(steps) > _MAX_LISTED:
+        advice = (
+            "A row comes again in each pass, so best mend the data. To go on without this batch:"
+        )
+        if first < step:
+            advice = f"That row has been trained on since step {first:,}. Mend the data, and then:"
+        steps = [step] * (first == step)
+    elif first < step:
+        advice = f"Such a row was first trained on at step {first:,}. To go on without its batches:"
+    elif len(steps) == 1:
+        advice = "To go on without that batch:"
+    guard = [changes.NON_FINITE] * (not seen.attempt.is_finite)
+    return Remedy(advice, lines.branch(first - 1, skip=[*steps, *guard]))
+
+
+def _steps_with_the_rows(seen: Inspection, replay: Replay) -> Iterator[int]:
+    """In order, the steps whose batches hold a blamed row of an `Arrays`, up to a few too many."""
+    history, batch, feed = replay.past.history, seen.attempt.batch, replay.data.feed
+    if feed is None or (data := feed.arrays) is None:
+        return
+    end = max(history.manifest.progress.total_steps or 0, seen.attempt.step)
+    starts = [(x.step, contents.position_of(x.position), x.data) for x in history.stretches]
+    starts = starts or [(seen.attempt.step - 1, batch.position, None)]
+    found = 0
+    for (step, at, digest), (last, *_) in itertools.pairwise([*starts, (end, None, None)]):
+        if at is None or at.arrays != batch.position.arrays or digest not in (None, feed.digest):
+            continue
+        for number, before in enumerate(range(step - at.batch, last, len(data)), at.passes):
+            places = np.isin(data._order(number), batch.rows[seen.blamed]).nonzero()[0]
+            batches = np.unique(places // data._batch_size)
+            own = [
+                k for k in (before + 1 + batches[batches < len(data)]).tolist() if step < k <= last
+            ]
+            yield from own
+            if (found := found + len(own)) > 2 * _MAX_LISTED:
+                return
+
+
+def _lower_rate(seen: Inspection, onset: int, sign: str, replay: Replay, lines: Lines) -> Remedy:
+    """A step's loss shows the update before it, so the fork goes back by two."""
+    start = max(0, onset - 2)
+    cause = f"{sign}, and no row stands out there: the learning rate is likely too high."
+    if isinstance(seen.attempt.train, CustomStep):
+        advice = "Lower the rate in step_fn, or in the fork's own optimizer, before its fit:"
+        return Remedy(advice, lines.branch(start, _new_function(seen)), cause)
+    if not _has_a_scale(seen, replay):
+        advice = "Make the `optimizer` again with a lower rate, and then:"
+        return Remedy(advice, lines.branch(start, "optimizer=optimizer"), cause)
+    scale, last = _try_rates(seen, replay, start)
+    if scale is None:
+        advice = "No row stands out there, and no lower rate has helped. Mend the code, and then:"
+        return Remedy(advice, lines.branch(start, _new_function(seen)), f"{sign}.")
+    advice = "To go on from before that, at a lower rate that was not tried:"
+    if last is not None:
+        advice = f"At this lower rate, a trial stayed calm through step {last:,}:"
+    return Remedy(advice, lines.branch(start, f"lr_scale={scale:.3g}"), cause)
+
+
+def _try_rates(
+    seen: Inspection, replay: Replay, start: int, scales: Sequence[float] = ()
+) -> tuple[float | None, int | None]:
+    """The first lower `lr_scale` that has not failed, if any, and up to which step it was tried."""
+    history, deadline = replay.past.history, time.monotonic() + _TRIAL_SECONDS
+    now = history.lr_scale_after(start)
+    scales = scales or [now * 10.0**-power for power in range(1, _LOWEST_RATE + 1)]
+    failed, level = seen.attempt.step, history.calm_level(start + 2)
+    last = failed + max(_TRIAL_STEPS, failed - start)
+    affordable = (last - start) * history.seconds_per_step < _TRIAL_SECONDS
+    if not (replay.data.can_be_read_again and affordable and _has_a_scale(seen, replay)):
+        return scales[0], None
+    try:
+        replay.go_to(start)
+        for scale in scales:
+            if time.monotonic() > deadline:
+                return scale, None
+            losses = np.concatenate([chunk.metrics["loss"] for chunk in replay.trial(scale, last)])
+            if np.isfinite(losses).all() and np.median(losses[-10:]) <= level:
+                return scale, last
+    except UnreachableError:
+        return scales[0], None
+    return None, None
+
+
+def _has_a_scale(seen: Inspection, replay: Replay) -> bool:
+    if isinstance(seen.attempt.train, CustomStep):
+        return False
+    return not scaling.tracks_the_weights(seen.attempt.state.graph, replay.past.live.mesh)

@@ -1,0 +1,115 @@
+"""What to type next, after a fit that was stopped or has failed."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from nbtrain.engine.state import TrainState
+from nbtrain.fit.callbacks import Builtin
+from nbtrain.fit.options import FitOptions
+from nbtrain.views.hosts import environment
+
+
+def name_of(thing: Any) -> str | None:
+    """The notebook's variable that holds it."""
+    names = environment.variables().items()
+    return next((name for name, value in names if value is thing and name[0] != "_"), None)
+
+
+class Advice:
+    """Its lines use the notebook's own names. Where the Trainer has none, it must be resumed."""
+
+    def __init__(self, trainer: Any, options: FitOptions, run_name: str) -> None:
+        self._options, self._run_name = options, run_name
+        self.trainer = name_of(trainer)
+
+    def go_on(self, arguments: str = "", first: str = "") -> str:
+        """The end of a sentence. `first` is a call of the Trainer's that must come before."""
+        if self.trainer is None:
+            schedule = self._options.schedule
+            budget = f"epochs={schedule.last_epoch}"
+            budget = budget if schedule.last_step is None else f"max_steps={schedule.last_step}"
+            resuming = f"name={self._run_name!r}, resume=True"
+            return f"build the Trainer with {resuming}, and fit with {budget}."
+        arguments = ", ".join(
+            filter(None, [arguments, "background=True" * self._options.background])
+        )
+        before = f"{self.trainer}.{first}; " * bool(first)
+        return f"run this in a new cell:\n  {before}run = {self.trainer}.fit({arguments})"
+
+    def after_lost_state(self, checkpoint: int | None) -> str:
+        lost = "nbtrain: the weights were lost with this error."
+        if checkpoint is None:
+            return f"{lost} There is no checkpoint: build a new model, and fit with save_every=."
+        way = self.go_on(first="restore()")
+        return f"{lost} To go on from step {checkpoint:,}, fix the cause, and {way}"
+
+    def after_recovery(self, last_whole: int, step: int, *, saved: bool) -> str:
+        where = f"step {step:,}, which is saved" if saved else f"step {step:,}"
+        return (
+            f"nbtrain: this came from the device, in the chunk after step {last_whole:,}; "
+            f"steps_per_chunk=1 finds the very step. The Trainer is back at {where}. Fix the "
+            f"cause, and {self.go_on()}"
+        )
+
+    def before_training(self, error: BaseException, state: TrainState) -> list[str]:
+        """A script is simply run again, and our own refusals say what to do."""
+        if self.trainer is None or not _calls(error) & {"_trace", "_raise_error"}:
+            return []
+        return [self.after_failure(error, state, (), saved=False)]
+
+    def after_failure(
+        self, error: BaseException, state: TrainState, callbacks: Sequence[Any], *, saved: bool
+    ) -> str:
+        """A function that is defined again is another object, so the line names the culprit."""
+        options, feed = self._options, self._options.feed
+        calls = _calls(error)
+        where = f"batch {feed.index + 1:,} of pass {feed.passes + 1:,}"
+        fix, arguments, first = "Fix the cause", "", ""
+        evaluating = calls & {"_evaluate", "read_pass", "evaluation_names"}
+        if "_call_back" in calls:
+            where, names = "a callback", list(map(_source_of, callbacks))
+            if all(names):
+                arguments = f"callbacks=[{', '.join(map(str, names))}]"
+            else:
+                fix += " (if you define a callback anew, pass them all as callbacks=)"
+        elif evaluating:
+            where = "an evaluation"
+        if "_trace" in calls:
+            function = (options.steps.eval if evaluating else options.steps.train).function
+            argument = "eval_fn" if function.role == "eval_fn" else "loss_fn"
+            where = f"{function.role}, on {where}"
+            if name := name_of(function.fn):
+                first = f"update({argument}={name})"
+            elif self.trainer:
+                fix += f" (if you define it anew, call {self.trainer}.update({argument}=...))"
+        elif "_raise_error" in calls and evaluating:
+            sets = {key: name_of(one.data) for key, one in options.eval_feeds.items()}
+            if all(sets.values()):
+                listed = ", ".join(f"{key!r}: {name}" for key, name in sets.items())
+                arguments = f"eval_data={sets['eval'] if [*sets] == ['eval'] else f'{{{listed}}}'}"
+        elif "_raise_error" in calls:
+            where, arguments = f"the data, at {where}", name_of(feed.data) or ""
+            if feed.one_shot:
+                arguments = arguments or "new_data"
+                fix += f", make `{arguments}` anew from its beginning"
+        return (
+            f"nbtrain: this came from {where}, after step {state.counts.step:,}"
+            f"{', which is saved' * saved}. {fix}, and {self.go_on(arguments, first)}"
+        )
+
+
+def _calls(error: BaseException) -> set[str]:
+    return {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+
+
+def _source_of(callback: Any) -> str | None:
+    """A built-in one is made again, since it holds the function that the user may define anew."""
+    if not isinstance(callback, Builtin):
+        return name_of(callback)
+    positional, keywords = callback._arguments
+    texts = [name_of(x) if callable(x) else repr(x) for x in positional]
+    texts += [f"{name}={value!r}" for name, value in keywords.items()]
+    if all(texts) and type(callback).__module__.startswith("nbtrain."):
+        return f"nbtrain.{type(callback).__name__}({', '.join(map(str, texts))})"
+    return name_of(callback)

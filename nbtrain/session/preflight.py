@@ -1,0 +1,64 @@
+"""Before the first update: read one batch of everything, and trace the user's functions."""
+
+from nbtrain._checks import notice
+from nbtrain.engine.batch_nodes import column_orders
+from nbtrain.engine.data.feed import Feed
+from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.live import LiveState
+from nbtrain.engine.step import scaling
+from nbtrain.engine.step.steps import Step
+from nbtrain.fit.callbacks import Builtin, Callback, Outline
+from nbtrain.fit.options import FitOptions
+from nbtrain.session.run_handle import RunHandle
+
+
+def preflight(
+    executor: Executor, handle: RunHandle, options: FitOptions, callbacks: tuple[Callback, ...]
+) -> None:
+    """Most mistakes show here, while nothing has been written."""
+    steps = options.steps
+
+    def names(step: Step, feed: Feed) -> list[str] | None:
+        if (spec := feed.spec()) is None:
+            return None
+        program = executor.programs.trace(step, spec)
+        return [*program.means, *(k for k, one in program.tensors.items() if one.reduce == "each")]
+
+    def evaluation_names(feed: Feed) -> list[str]:
+        return names(steps.eval, feed) or []
+
+    with handle.failing_early():
+        executor.live.pull()
+        _take_column_orders(executor.live, options.feed)
+        if executor.live.value.lr_scale != 1:  # it may come from a checkpoint
+            scaling.check(executor.live.value.graph, executor.live.mesh)
+        train = names(steps.train, options.feed)
+        sets = {name: evaluation_names(feed) for name, feed in options.eval_feeds.items()}
+    outline = Outline(train, sets, options.summarize is not None)
+    for callback in callbacks:
+        if isinstance(callback, Builtin):
+            callback._check(outline)
+    if options.saving.best is not None:
+        options.saving.best.check(sets, outline.summarized)
+    watched = train is None or any(map(steps.train.is_loss, train))
+    if options.stop_on_nan and not watched and not executor.live.value.counts.step:
+        notice(
+            'no metric of step_fn has "loss" in its name, so none is watched for NaN. '
+            "Rename one, or pass stop_on_nan=False."
+        )
+    with handle.failing_early():
+        handle.open()
+        if options.saving.at_end or options.saving.best is not None:
+            handle.checkpoints.check_can_save()
+    handle.feeds.use(options.feed)
+    # Before a callback, or another cell, can change what the user's functions read.
+    if options.synchronous or options.background:
+        executor.programs.trace_ahead(options.known_programs(executor.live.value.counts))
+
+
+def _take_column_orders(live: LiveState, feed: Feed) -> None:
+    """The first DataFrames that a run trains on give the order for all later ones."""
+    known, spec = live.value.columns, feed.spec()
+    if known is not None and spec is not None:
+        first = column_orders(spec.batch())
+        live.update(columns=known if known and live.value.counts.step else first)

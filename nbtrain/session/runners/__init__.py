@@ -1,0 +1,1 @@
+"""The ways to run a fit. They alone know of threads and signals."""

@@ -1,0 +1,1 @@
+"""The files of a run, as docs/run-format.md specifies them."""

@@ -1,0 +1,51 @@
+"""The changes of a run, such as another rate from some step on.
+
+Those made after step n are a note at step n + 1, the first that they bear on, so a rewind to n
+drops them. Until that step is made, the manifest holds them. A skipped step is a note of another
+key, at that step.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from nbtrain.tracking.format.manifest import Manifest, escape, unescape
+
+CONFIG = "config."
+FUNCTIONS = ("optimizer", "trainable", "loss_fn", "eval_fn")
+FORK, SKIP = "fork", "skip"
+LISTED, NON_FINITE = "listed", "non-finite"  # why a step was skipped
+
+
+class Change(NamedTuple):
+    step: int
+    name: str
+    value: Any
+
+
+def dumps(values: Iterable[tuple[str, Any]]) -> str:
+    return json.dumps([[name, escape(value)] for name, value in values])
+
+
+def loads(text: Any) -> list[tuple[str, Any]]:
+    """Nothing, if it is damaged."""
+    try:
+        return [(str(name), unescape(value)) for name, value in json.loads(text)]
+    except (ValueError, TypeError, RecursionError):
+        return []
+
+
+def by_step(notes: dict[int, str], manifest: Manifest | None = None) -> dict[int, str]:
+    """All of a run's texts in order, by the completed step, from its notes by their own steps."""
+    latest = (manifest.latest_changes if manifest else None) or {}
+    step = latest.get("step")
+    waiting = {step: latest["made"]} if isinstance(step, int) and latest.get("made") else {}
+    return dict(sorted((waiting | {step - 1: text for step, text in notes.items()}).items()))
+
+
+def listed(texts: dict[int, str]) -> list[Change]:
+    return [Change(step, *pair) for step, text in texts.items() for pair in loads(text)]
+
+
+def skips(notes: dict[int, str]) -> list[Change]:
+    return [Change(step, SKIP, str(why)) for step, why in notes.items()]

@@ -1,0 +1,1 @@
+"""Other tools' formats: TensorBoard's files in both directions, CSV and Parquet."""

@@ -1,0 +1,1 @@
+"""An opened run, and looking after it: filters, tags, amendments and deleting."""

@@ -1,0 +1,116 @@
+"""Adding to a run that nobody is writing, and giving it another name."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nbtrain._checks import step_number
+from nbtrain.tracking.format import records
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage import locations
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.storage.remote import RemoteFolder
+from nbtrain.tracking.write import folder_writer, ownership
+from nbtrain.tracking.write.folder_writer import FolderWriter
+
+
+class Amendment:
+    """The run keeps its status. Each change holds the folder's lock, so processes take turns."""
+
+    def __init__(self, source: RunSource) -> None:
+        self._source = source
+
+    def log(self, values: Mapping[str, Any], step: int | None) -> None:
+        step = None if step is None else step_number(step)
+        with self._writing("added to") as writer:
+            if step is not None and writer.rewound_to is not None and step > writer.rewound_to:
+                raise ValueError(
+                    f"The run was restored to step {writer.rewound_to}, so it has no step {step} "
+                    "to log at. Leave step out."
+                )
+            if step is None:
+                self._check_no_curve_ends(values, writer)
+            writer.log(values, writer.last_step() if step is None else step)
+
+    def rewind(self, step: int) -> None:
+        known = self._source.known
+        way = f"Call it on nbtrain.track({known.base_name!r}, resume=True)."
+        if known.source != "track":
+            way = "A Trainer goes back with trainer.restore(step)."
+        raise RuntimeError(f"rewind is for a loop that is writing its run under track. {way}")
+
+    def merge_config(self, config: dict[str, Any]) -> None:
+        with self._writing("added to") as writer:
+            writer.merge_config(config)
+
+    def finish(self, status: str) -> None:
+        folder_writer.settle_all(self._source.folder)
+
+    rest = finish
+
+    def rename(self, name: str) -> None:
+        source, folder = self._source, self._source.folder
+        if name is None:
+            raise ValueError("name must be a string, not None.")
+        source.check_idle("renamed")
+        target = _free_place(folder, catalog.check_name(name))
+        with self._writing("renamed") as writer:
+            if not isinstance(folder, RemoteFolder):
+                writer.settle()
+                moved = [one.folder for one in folder_writer.writers_of(folder.location)]
+                os.rename(folder.local, target.local)
+                for one in (folder, *moved):
+                    one.relocate(target.location)
+            writer.rename(name)
+        source.rename(None)
+
+    def _check_no_curve_ends(self, values: Mapping[str, Any], writer: FolderWriter) -> None:
+        """A loop's cell that is run again would overwrite its last step, over and over."""
+        last, name = writer.last_step(), self._source.known.base_name
+        for key in (key for key in values if writer.last_step(key) == last):
+            series = self._source.reader().series(records.SCALAR, key, keep=False)
+            if series is not None and len(series.steps) > 1:
+                raise RuntimeError(
+                    f"This run has ended, with a value of {key!r} at its last step. To replace "
+                    f"that, pass step={last}. To go on, resume {name!r} with resume=True."
+                )
+
+    @contextlib.contextmanager
+    def _writing(self, what: str) -> Iterator[FolderWriter]:
+        source, folder = self._source, self._source.folder
+        with ownership.exclusively(folder):
+            manifest = source.check_idle(what)
+            own = folder_writer.writers_of(folder.location)
+            writer = next((x for x in own if x.manifest().writer == manifest.writer), None)
+            if writer is None or ownership.is_taken(writer.folder, manifest):
+                writer = source.writer = folder_writer.reopen(as_published(folder), manifest.source)
+            try:
+                yield writer
+            finally:
+                writer.flush()
+        if writer.folder is folder:
+            writer.keep_up()
+        else:
+            writer.settle()
+
+
+def as_published(folder: Folder) -> Folder:
+    """A local copy's run.json would hide what another writer has published since."""
+    return locations.at(folder.location) if isinstance(folder, RemoteFolder) else folder
+
+
+def _free_place(folder: Folder, name: str) -> Folder:
+    parent = locations.parent(folder)
+    target = parent.child(catalog.slug(name))
+    taken = [child for child in parent.listing() if child.lower() == target.name.lower()]
+    is_remote = isinstance(folder, RemoteFolder)  # there, a rename keeps the folder's name
+    for child in parent.listing() if is_remote else catalog.namesakes(parent, name):
+        other = catalog.read(parent.child(child))
+        taken += [child] * bool(other and name in (other.name, other.base_name))
+    if others := [child for child in taken if child != folder.name]:
+        raise FileExistsError(
+            f"The name {name!r} is taken, by {parent.path(others[0])}. Pick another."
+        )
+    return target

@@ -1,0 +1,79 @@
+"""A sweep's folder, which holds its members' runs and sweep.json."""
+
+import contextlib
+import json
+import time
+from dataclasses import asdict, dataclass, field
+
+from nbtrain.tracking.format import orders
+from nbtrain.tracking.format.manifest import STOP_FILE, NewerFormatError
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.storage.remote import RemoteFolder
+
+FILE = "sweep.json"
+FORMAT = 1
+
+
+@dataclass
+class SweepState:
+    """What a resume cannot tell from the runs. Members go by the names that they were given."""
+
+    name: str
+    created: float = 0.0
+    rounds: int = 0  # of pruning, which are over
+    dropped: list[str] = field(default_factory=list)  # pruned, or stopped one by one
+
+
+class SweepFolder:
+    def __init__(self, folder: Folder, state: SweepState) -> None:
+        self.folder, self.state = folder, state
+
+    @classmethod
+    def create(cls, root: Folder, name: str) -> "SweepFolder":
+        state = SweepState(name, time.time())
+        return cls(catalog.claim(root, name, FILE, lambda suffix: _dumps(state))[0], state)
+
+    @classmethod
+    def newest(cls, root: Folder, name: str) -> "SweepFolder | None":
+        folders = (root.child(child) for child in catalog.namesakes(root, name))
+        found = [cls(folder, state) for folder in folders if (state := _read(folder))]
+        own = [one for one in found if name in (one.state.name, one.folder.name)]
+        return max(own, key=lambda one: one.state.created, default=None)
+
+    def save(self) -> None:
+        self.folder.write(FILE, _dumps(self.state))
+        if isinstance(self.folder, RemoteFolder):
+            self.folder.publish(FILE, self.folder.local / FILE)
+
+    def take_stop(self) -> bool:
+        """Whether somebody has asked for the whole sweep to stop."""
+        with contextlib.suppress(OSError):
+            (self.folder.local / STOP_FILE).unlink()
+            return True
+        return False
+
+
+def request_stop(folder: Folder) -> None:
+    if isinstance(folder, RemoteFolder) or folder.read(FILE) is None:
+        raise ValueError("No order can reach that sweep. Use Interrupt.")
+    orders.touch(folder.local / STOP_FILE)
+
+
+def _dumps(state: SweepState) -> bytes:
+    return json.dumps({"format": FORMAT, **asdict(state)}).encode()
+
+
+def _read(folder: Folder) -> SweepState | None:
+    if (data := folder.read(FILE)) is None:
+        return None
+    try:
+        own = json.loads(data)
+        if own["format"] <= FORMAT:
+            dropped = list(map(str, own["dropped"]))
+            return SweepState(str(own["name"]), float(own["created"]), int(own["rounds"]), dropped)
+    except (ValueError, KeyError, TypeError):
+        raise OSError(
+            f"{folder.path(FILE)} is damaged, so that sweep cannot be resumed. Its runs are whole."
+        ) from None
+    raise NewerFormatError(str(folder.path(FILE)), own["format"], FORMAT)

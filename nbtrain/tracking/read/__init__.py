@@ -1,0 +1,1 @@
+"""Finding runs, and reading their records as arrays and tables."""

@@ -1,0 +1,1 @@
+"""Where runs lie: a local folder, Drive or an object store, behind one interface."""

@@ -1,0 +1,1 @@
+"""The one writer of a run, with its queue, its compaction and its uploads."""

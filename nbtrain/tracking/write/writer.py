@@ -1,0 +1,93 @@
+"""All that may be done to a run that is being written."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from nbtrain.tracking.format.manifest import Progress
+from nbtrain.tracking.format.orders import Order
+from nbtrain.tracking.format.records import Record
+
+
+class Author(Protocol):
+    """Whoever takes a `Run`'s values: a Trainer, `track`, or an amendment."""
+
+    def log(self, values: Mapping[str, Any], step: int | None) -> None: ...
+
+    def rewind(self, step: int) -> None: ...
+    def merge_config(self, config: dict[str, Any]) -> None: ...
+    def finish(self, status: str) -> None: ...
+    def rest(self, status: str) -> None:
+        """As `finish`, but a further `log` goes on."""
+
+
+def status_after(error: type[BaseException] | None) -> str:
+    return "finished" if error is None else "failed" if issubclass(error, Exception) else "stopped"
+
+
+class RunWriter:
+    """This form does nothing, as suits all processes but the first. `FolderWriter` writes."""
+
+    status = ""
+    rewound_to: int | None = None  # the step of a rewind that can still be undone
+
+    def hold(self, on_order: Callable[[Order], None] | None = None) -> None:
+        """Mark the run as running, which keeps other writers out until `release`."""
+
+    def acknowledge(self, receipt: dict[str, Any]) -> None:
+        """An order was applied, or could not be."""
+
+    def go_on(self) -> None:
+        """Call before the first new step is added. It makes a rewind final."""
+
+    def release(self, status: str) -> None:
+        """End the run. One that had ended before, and has failed to go on, stays what it was."""
+
+    def log(self, values: Mapping[str, Any], step: int) -> None:
+        """Check, copy and queue a user's values."""
+
+    def add(self, kind: str, key: str, steps: int | range, values: Any) -> None:
+        """Queue a value, or an array of one for each step, that nobody will change."""
+
+    def keep_up(self) -> None:
+        """Call after adding. It holds back a loop that outruns the disk, and raises warnings."""
+
+    def report(self, **figures: Any) -> None:
+        """Set the run's `step`, or fields of its `Progress`."""
+
+    def progress(self) -> Progress:
+        return Progress()
+
+    def note_checkpoint(self, step: int) -> None:
+        """A checkpoint is whole, and due for upload."""
+
+    def label(self, key: str, labels: Any, step: int) -> None:
+        """These are the `labels` of the `Tensor` that is stored under this key, from `step` on."""
+
+    def note_changes(self, step: int, made: Sequence[tuple[str, Any]]) -> None:
+        """These are the changes after `step`, and no step has been made with them yet."""
+
+    def add_changes(self, step: int, made: Sequence[tuple[str, Any]]) -> None:
+        """These are the changes after `step`, and the next step has been made."""
+
+    def add_skips(self, steps: Mapping[int, str]) -> None:
+        """These steps have made no update: for each, why."""
+
+    def set_fields(self, **fields: Any) -> None:
+        """Set fields of the manifest."""
+
+    def inherit(self, parent: dict[str, Any], history: Iterable[Record]) -> None:
+        """The run is a fork, and these are its parent's records up to there."""
+
+    def merge_config(self, config: dict[str, Any]) -> None: ...
+
+    def rewind(self, step: int) -> None:
+        """Hide the steps after `step`. Until `go_on`, another rewind undoes this."""
+
+    def undo_rewind(self) -> None:
+        """Show the steps again that an open rewind hides."""
+
+    def flush(self) -> None:
+        """Write what was queued so far to the local disk."""
+
+    def settle(self) -> None:
+        """Flush, wait for the uploads, and raise the warnings that have come up."""

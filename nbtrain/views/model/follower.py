@@ -1,0 +1,152 @@
+"""Keeps a downsampled run up to date: from the disk, or straight from this process's writer."""
+
+import itertools
+from collections import deque
+
+import numpy as np
+
+from nbtrain.tracking.format import records
+from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.format.records import Record
+from nbtrain.tracking.manage import tags
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read.reader import Cursor, Reader
+from nbtrain.views.model.downsampled import BUCKETS, CURVES, EVERYTHING, DownsampledRun
+
+_NUMBERS = records.SCALAR, records.REPLICAS
+_KEYS_AT_ONCE = 8
+_KEPT_KEYS = 16  # a run with more is read anew for each zoom, and only in part
+
+
+class Follower:
+    def __init__(
+        self, source: RunSource, kinds: tuple[str, ...] = EVERYTHING, buckets: int = BUCKETS
+    ) -> None:
+        self.source = source
+        self._kinds, self._buckets = kinds, buckets
+        self.downsampled = self._empty()
+        self.manifest: Manifest = source.known
+        self.version: tuple[object, ...] = ()
+        self.marks, self.remarks = tags.Marks(), list[str]()
+        self._cursor: Cursor | None = None
+        self._restarts = self._read = 0
+
+    def update(self) -> tuple[object, ...]:
+        """Take in what is new. Returns something that differs whenever the view would."""
+        self._take_in()
+        manifest = self.manifest
+        state = manifest.status, manifest.step, manifest.progress.phase, manifest.latest_changes
+        self.version = (
+            self._restarts,
+            self._read,
+            self.marks,
+            *state,
+            manifest.progress.receipts[-1:],
+        )
+        return self.version
+
+    def between(self, first: float, last: float) -> DownsampledRun:
+        """The numbers at some steps alone, and one more on each side, at full detail."""
+        reader, downsampled, parts = self.source.reader(), self._empty(), []
+        keeps = self._kinds != CURVES and len(self.downsampled.lines) <= _KEPT_KEYS
+        for key in self.downsampled.lines:
+            for kind in (kind for kind in _NUMBERS if kind in self._kinds):
+                series = (
+                    reader.series(kind, key) if keeps else reader.around(kind, key, first, last)
+                )
+                if series is not None:
+                    start, stop = np.searchsorted(series.steps, np.array([first, last], np.int64))
+                    stop += 1 + np.count_nonzero(series.steps[stop : stop + 1] == last)
+                    part = slice(max(0, start - 1), stop)
+                    parts.append(series.where(part if keeps else np.r_[: len(series.steps)][part]))
+        downsampled.add_together(parts)
+        own = self.downsampled
+        downsampled.clock, downsampled.changes = own.clock, own.changes
+        if own.layers.count:
+            downsampled.layers.labels = own.layers.labels
+            with reader.pinned():
+                downsampled.add(
+                    reader.tensors_in_order(records.TENSOR, records.LAYERS, first, last)
+                )
+        return downsampled
+
+    def _empty(self) -> DownsampledRun:
+        return DownsampledRun(self._buckets, compared=self._kinds == CURVES)
+
+    def _take_in(self) -> None:
+        self.manifest = self.source.manifest()
+        if not self._kinds:
+            return
+        with self.source.reader(after_manifest=True).pinned() as reader:
+            cursor, self._cursor = self._cursor, None  # after an Interrupt, start anew
+            if cursor is None or not reader.can_go_on(cursor):
+                cursor, self.downsampled = Cursor(), self._empty()
+                self._restarts += 1
+            self.downsampled.add(reader.since(cursor, self._kinds))
+            if self.downsampled.out_of_order:
+                self._rebuild(reader)
+            self._cursor, self._read, self.remarks = cursor, cursor.records, reader.remarks()
+        if self._kinds != CURVES:
+            self.marks = tags.read(self.source.folder)
+
+    def _rebuild(self, reader: Reader) -> None:
+        """A step was logged again, or late. Only the reader can say which value counts."""
+        self.downsampled = self._empty()
+        keys, kinds = reader.keys(records.SCALAR), [k for k in _NUMBERS if k in self._kinds]
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            names = itertools.product(kinds, keys[start : start + _KEYS_AT_ONCE])
+            found = (reader.series(kind, key, keep=False) for kind, key in names)
+            self.downsampled.add_together([series for series in found if series is not None])
+        for kind in (kind for kind in self._kinds if kind not in _NUMBERS):
+            for key in reader.keys(kind):
+                if kind in records.PICTURED:
+                    self.downsampled.add(reader.tensors_in_order(kind, key))
+                elif (series := reader.series(kind, key, keep=False)) is not None:
+                    self.downsampled.add([series])
+        self.downsampled.out_of_order = False
+
+
+class Listener(Follower):
+    """Gets its records from the writer. It reads the disk only for those that it has missed."""
+
+    def __init__(self, source: RunSource) -> None:
+        super().__init__(source)
+        assert source.writer is not None
+        self._writer = source.writer
+        self._heard: deque[Record] = deque()
+        self._heard_until = self._rewinds = -1
+
+    def start(self) -> None:
+        writer = self._writer
+        writer.collect()
+        if self._heard_until != writer.collected:
+            self._cursor, self._rewinds = None, writer.rewinds
+            super()._take_in()
+        self._heard, self._listening = deque(), True
+        writer.listen(self._heard)
+
+    def stop(self) -> None:
+        """Take in the rest. What was heard then lasts until the next `start`."""
+        writer = self._writer
+        writer.collect()
+        self.update()
+        self._heard_until = writer.collected if self._listening else -1
+        self.give_up()
+
+    def give_up(self) -> None:
+        self._listening = False
+        self._writer.listen(None)
+
+    def _take_in(self) -> None:
+        writer = self._writer
+        writer.collect(wait=False)
+        heard = [self._heard.popleft() for _ in range(len(self._heard))]
+        self._read += len(heard)
+        self.manifest = writer.manifest()
+        self.downsampled.add(heard)
+        if self.downsampled.out_of_order or self._rewinds != writer.rewinds:
+            self.downsampled.out_of_order, self._rewinds = True, writer.rewinds
+            with self.source.reader().pinned() as reader:
+                self._heard.clear()
+                self._rebuild(reader)
+            self._restarts += 1

@@ -1,0 +1,62 @@
+"""A logged table as a picture: lines of JSON, of which the first has the columns' labels."""
+
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbtrain.views.model.snapshot import Picture
+
+_MAX_COLUMNS = 64
+_MAX_CELL = 1000
+_MAX_BYTES = 2**20
+
+
+def draw(step: int, data: np.ndarray, room: int) -> Picture:
+    import pandas as pd
+
+    from nbtrain.tracking.format import frames
+
+    try:
+        whole = frames.as_frame(data)
+    except Exception as error:  # such as a dtype of a package that is not installed here
+        return Picture(step, "text", text=f"This table cannot be read: {error!r:.300}")
+    frame, index = whole.iloc[:, :_MAX_COLUMNS], whole.index
+    head = [" ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.columns]
+    is_plain = index.names == [None] and index.equals(pd.RangeIndex(len(index)))
+    levels = [] if is_plain else [index.get_level_values(i) for i in range(index.nlevels)]
+    head = [str(level.name or "") for level in levels] + head
+    lines, left = [json.dumps([_cell(x) for x in head])], min(room, _MAX_BYTES)
+    for row in zip(*levels, *(frame.iloc[:, i] for i in range(frame.shape[1])), strict=True):
+        cells = [None if pd.api.types.is_scalar(x) and pd.isna(x) else _cell(x) for x in row]
+        lines.append(json.dumps(cells))
+        if (left := left - len(lines[-1])) < 0:
+            break
+    return within(Picture(step, "table", whole.shape, text="\n".join(lines)), room)
+
+
+def within(picture: Picture, room: int) -> Picture:
+    """With as many of the first rows as fit, and at least one."""
+    lines = picture.text.split("\n")
+    lines = lines[: max(2, int(np.searchsorted(np.cumsum(list(map(len, lines))), room)))]
+    rows, columns = picture.shape
+    parts = [f"the first {len(lines) - 1:,} of {rows:,} rows"] * (len(lines) <= rows)
+    parts += [f"the first {_MAX_COLUMNS} of {columns:,} columns"] * (columns > _MAX_COLUMNS)
+    note = f"only {' and '.join(parts)} are here: run.tensor has all" if parts else ""
+    return replace(picture, text="\n".join(lines), note=note)
+
+
+def rows(picture: Picture) -> list[list[Any]]:
+    return [json.loads(line) for line in picture.text.split("\n")]
+
+
+def _cell(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.number) else value
+    if (type(value) is int and abs(value) <= 2**53) or (
+        type(value) is float and math.isfinite(value)
+    ):
+        return value
+    text = str(value)
+    return text if len(text) <= _MAX_CELL else text[:_MAX_CELL] + "…"

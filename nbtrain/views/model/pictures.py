@@ -1,0 +1,105 @@
+"""One step's tensor, image, histogram or text, at a bounded size."""
+
+import base64
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbtrain.tracking.format import images, records
+from nbtrain.views.model import logged_tables
+from nbtrain.views.model.snapshot import Picture, Window
+from nbtrain.views.model.wire import narrow
+
+_MAX_TEXT = 8000
+_MAX_IMAGE_BYTES = 48_000
+_MAX_BUCKETS = 256
+OVERVIEW_CELLS = 64 * 64
+
+
+@np.errstate(all="ignore")
+def draw(kind: str, step: int, value: Any, room: int, window: Window | None = None) -> Picture:
+    """An array is whole if it fits in `room` bytes, and no window is asked for."""
+    if kind == records.TEXT:
+        more = f"… ({len(value) - _MAX_TEXT:,} more characters)" * (len(value) > _MAX_TEXT)
+        return Picture(step, "text", text=value[:_MAX_TEXT] + more)
+    if kind == records.TABLE:
+        return logged_tables.draw(step, value, room)
+    if kind == records.HISTOGRAM:
+        return _histogram(step, value)
+    known = Picture(step, "array", value.shape, value.dtype.name)
+    if kind == records.IMAGE:
+        stats = {
+            k: x for k, x in _stats(records.widen(value.real)).items() if k not in ("mean", "std")
+        }
+        text, note = data_uri(images.pixels(value)), images.reading(value)
+        return replace(known, form="image", text=text, stats=stats, note=note)
+    if not value.size or not value.ndim:
+        return replace(known, form="text", text=str(value.tolist()) if value.size else "(empty)")
+    numbers = np.abs(value) if value.dtype.kind == "c" else records.widen(value)
+    note = "magnitudes" * (value.dtype.kind == "c")
+    whole = replace(known, stats=_stats(numbers), values=numbers, note=note)
+    if window is None and value.size <= room and (values := narrow(numbers)).nbytes <= room:
+        return replace(whole, values=values)
+    return part_of(whole, window, OVERVIEW_CELLS if window is None else 4 * OVERVIEW_CELLS)
+
+
+def part_of(whole: Picture, window: Window | None, cells: int) -> Picture:
+    """A window, by default the first slice over the last two axes. If that has more than so many
+    cells, each block of them gives its value of the largest magnitude."""
+    shape = whole.shape
+    if window is None:
+        shown = [axis for axis, size in enumerate(shape) if size > 1][-2:]
+        window = tuple((0, size if axis in shown else 1) for axis, size in enumerate(shape))
+    if len(window) != len(shape) or not all(
+        0 <= start < stop <= size for (start, stop), size in zip(window, shape, strict=True)
+    ):
+        raise ValueError(f"The window {window} does not lie in a tensor of shape {shape}.")
+    values = whole.values[tuple(slice(*pair) for pair in window)]
+    blocks = [1] * len(shape)
+    while (
+        math.prod(counts := [-(-n // b) for n, b in zip(values.shape, blocks, strict=True)]) > cells
+    ):
+        blocks[counts.index(max(counts))] *= 2
+    for axis, block in enumerate(blocks):
+        values = _pool(values, axis, block) if block > 1 else values
+    return replace(whole, values=narrow(values).copy(), window=window, blocks=tuple(blocks))
+
+
+def data_uri(pixels: np.ndarray, side: int = 1024) -> str:
+    side = min(side, max(pixels.shape[:2]))
+    while len(data := images.png(pixels, side)) > _MAX_IMAGE_BYTES:
+        side = int(side * 0.9 * (_MAX_IMAGE_BYTES / len(data)) ** 0.5)
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def _stats(numbers: np.ndarray) -> dict[str, float]:
+    finite = numbers if (mask := np.isfinite(numbers)).all() else numbers[mask]
+    stats = {}
+    if finite.size:
+        stats = {"min": finite.min(), "max": finite.max()}
+        stats |= {"mean": finite.mean(dtype=float), "std": finite.std(dtype=float)}
+    if finite.size < numbers.size:
+        stats["not finite"] = numbers.size - finite.size
+    return {name: float(value) for name, value in stats.items()}
+
+
+def _pool(values: np.ndarray, axis: int, block: int) -> np.ndarray:
+    """A NaN wins."""
+    starts = np.arange(0, values.shape[axis], block)
+    low, high = (pick.reduceat(values, starts, axis) for pick in (np.minimum, np.maximum))
+    return np.where(-low.astype(float) > high, low, high)
+
+
+def _histogram(step: int, buckets: np.ndarray) -> Picture:
+    """Of very many buckets, as other tools write them, neighbours are joined."""
+    used = np.flatnonzero(buckets[:, 2]) if buckets.size else buckets
+    if not used.size:
+        return Picture(step, "text", text="(empty)")
+    left, right, counts = buckets[used[0] : used[-1] + 1].T.astype(np.float64)
+    starts = np.arange(0, len(counts), -(-len(counts) // _MAX_BUCKETS))
+    ends = np.append(starts[1:], len(counts)) - 1
+    values = np.stack([left[starts], right[ends], np.add.reduceat(counts, starts)], axis=1)
+    stats = {"min": left[0], "max": right[-1], "count": counts.sum()}
+    return Picture(step, "histogram", stats=stats, values=values)

@@ -1,0 +1,282 @@
+"""The runs that a view shows, and snapshots of them at any size."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbtrain.tracking.format import annotations, records
+from nbtrain.tracking.format.config import flatten
+from nbtrain.tracking.format.explanations import Summary
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import groups
+from nbtrain.tracking.read.groups import AUTO
+from nbtrain.tracking.read.reader import Reader
+from nbtrain.views.model import compared, curves
+from nbtrain.views.model.downsampled import BUCKETS, CURVES, EVERYTHING, DownsampledRun
+from nbtrain.views.model.follower import Follower
+from nbtrain.views.model.pictures import draw
+from nbtrain.views.model.snapshot import (
+    Band,
+    Points,
+    Query,
+    RunView,
+    Snapshot,
+    SpikesView,
+    SweepView,
+    TensorView,
+)
+
+LIVE_BYTES = 160_000
+MAX_COMPARED_RUNS = 1000
+_COMPARED_BYTES = 3  # times those of one run
+_LISTED_RUN_BYTES = 300
+_LEAST_BUCKETS = 128
+_MAX_CHANGES = 48
+_MAX_SPIKES = 8
+_OVERVIEW = Query()
+
+
+class ViewModel:
+    """The run, or the runs under comparison, that a view shows."""
+
+    def __init__(
+        self,
+        sources: list[RunSource],
+        *,
+        compare: bool,
+        buckets: int = BUCKETS,
+        group_by: Any = AUTO,
+    ) -> None:
+        self.compare, self._buckets, self._group_by = compare, buckets, group_by
+        self.notes: list[str] = []
+        self.followers: list[Follower] = []
+        self.sweep: SweepView | None = None
+        self.moving: set[str] | None = None  # if it is known which runs alone can have changed
+        self.follow(sources)
+
+    def follow(self, sources: list[RunSource]) -> None:
+        """These from now on. What was read of any of them stays."""
+        known = {id(one.source): one for one in self.followers}
+        self._unlisted = max(0, len(sources) - MAX_COMPARED_RUNS)
+        kinds = CURVES if self.compare else EVERYTHING
+        buckets = self._buckets if len(sources) <= 32 else max(_LEAST_BUCKETS, self._buckets // 4)
+        self.followers = [
+            known.get(id(source)) or Follower(source, kinds, buckets)
+            for source in sources[self._unlisted :]
+        ]
+
+    def update(self) -> list[object]:
+        """Take in what is new. Returns something that differs whenever a snapshot would."""
+        for one in self.followers:
+            if self.moving is None or not one.version or one.source.folder.location in self.moving:
+                one.update()
+        return [*self.notes, self.sweep, *(one.version for one in self.followers)]
+
+    def snapshot(
+        self, budget: int = LIVE_BYTES, query: Query = _OVERVIEW, *, paths: bool = True
+    ) -> Snapshot:
+        """The runs as last updated, in about `budget` bytes, however long they are."""
+        if query.tensor is not None:
+            return Snapshot([_pinned_tensor(one, query) for one in self.followers[:1]], False, 0)
+        if self.compare:
+            return self._comparison(_COMPARED_BYTES * budget, query, paths)
+        (follower,) = self.followers
+        run = follower.between(*query.steps) if query.steps else follower.downsampled
+        view = _header(follower, paths, max(8, budget // 100))
+        view = view if query.steps else _with_findings(view, run, budget // 6)
+        view, left_out = _fill(view, run, budget, query)
+        tags, notes = follower.marks
+        notes = notes if len(notes) <= budget // 20 else f"{notes[: budget // 20]}… (see run.notes)"
+        view = replace(_with_changes(view, follower, budget), tags=tags, notes=notes)
+        return Snapshot([view], False, left_out, self.notes + follower.remarks)
+
+    def _comparison(self, budget: int, query: Query, paths: bool) -> Snapshot:
+        followers = self.followers[-max(2, budget // _LISTED_RUN_BYTES) :]
+        whole, manifests = [x.downsampled for x in followers], [x.manifest for x in followers]
+        runs = [one.between(*query.steps) for one in followers] if query.steps else whole
+        words = [word.strip() for word in query.filter.lower().split("+")]
+        metrics = [
+            x for x in compared.metrics(runs) if any(word in x.title.lower() for word in words)
+        ]
+        series, count = compared.curves(runs, metrics, budget)
+        abandoned = [one.source.is_abandoned() for one in followers]
+        counted = [one for one, aside in zip(manifests, abandoned, strict=True) if not aside]
+        group_by = groups.keys_of(self._group_by, counted)
+        first = [*(group_by or ()), *groups.differing([flatten(one.config) for one in manifests])]
+        locations = [one.source.folder.location for one in followers]
+        names = compared.distinct([one.name for one in manifests], locations)
+        share, views = budget // max(1, len(followers)), []
+        for i, follower in enumerate(followers):
+            parent, own = follower.manifest.parent, follower.manifest.summary
+            view = replace(
+                _header(follower, paths, max(16, share // 300), first),
+                name=names[i],
+                series=[one for one in series[i] if parent is None or one.key in own],
+                clock=_clock(runs[i], 8 + share // 1000),
+                diverged=groups.has_diverged(follower.manifest),
+                abandoned=abandoned[i],
+                extremes=compared.extremes(whole[i], follower.manifest, metrics[:count]),
+            )
+            views.append(_as_a_branch(_with_changes(view, follower, share), follower, followers))
+        notes = list(self.notes)
+        if hiding := [name for name, one in zip(names, followers, strict=True) if one.remarks]:
+            notes.append(
+                f"In {', '.join(hiding[:5])}{' and others' * (len(hiding) > 5)}, some values share "
+                "a step, and only the last is shown. The run's own dashboard names them."
+            )
+        if unlisted := self._unlisted + len(self.followers) - len(followers):
+            notes.append(f"The {unlisted:,} oldest runs are left out. runs.table() has them all.")
+        shown = metrics[:count]
+        return Snapshot(views, True, len(metrics) - count, notes, shown, group_by, self.sweep)
+
+
+def _with_changes(view: RunView, follower: Follower, budget: int) -> RunView:
+    limit = min(_MAX_CHANGES, max(4, budget // 1000))
+    changes, more = follower.downsampled.changes.chosen(follower.manifest, limit)
+    return replace(view, changes=changes, more_changes=more) if follower.downsampled.lines else view
+
+
+def _clock(run: DownsampledRun, limit: int) -> Band | None:
+    clock = run.clock.thinned(limit)[0]
+    return Band(clock.high_step, clock.high, clock.high) if len(clock.high) else None
+
+
+def _header(follower: Follower, paths: bool, room: int, first: Sequence[str] = ()) -> RunView:
+    """The config's `first` keys are never the ones left out."""
+    manifest, config = follower.manifest, flatten(follower.manifest.config)
+    controls = manifest.progress.controls if follower.source.is_within_reach() else []
+
+    def texts(values: dict[str, Any]) -> dict[str, str]:
+        flat = list(flatten(values).items())[:room]
+        shown = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in flat}
+        return {key: text if len(text) <= 200 else _cut(text) for key, text in shown.items()}
+
+    provenance = dict(manifest.provenance)
+    if devices := provenance.get("devices"):
+        provenance["devices"] = ", ".join(
+            f"{devices.count(d)} x {d}" for d in dict.fromkeys(devices)
+        )
+    summary = list(manifest.summary.items())[:room]
+    return RunView(
+        name=manifest.name,
+        base_name=manifest.base_name,
+        id=manifest.id,
+        path=follower.source.folder.location if paths else "",
+        source=manifest.source,
+        status=manifest.status,
+        step=manifest.step,
+        progress=replace(manifest.progress, controls=controls),
+        parent=(manifest.parent["name"], manifest.parent["step"]) if manifest.parent else None,
+        config=texts({key: config[key] for key in first if key in config} | config),
+        provenance=texts({key: value for key, value in provenance.items() if value}),
+        summary={
+            k: float(v) if type(v) is not int or abs(v) < 1e308 else np.inf for k, v in summary
+        },
+    )
+
+
+def _cut(text: str) -> str:
+    """Texts that differ still do so afterwards."""
+    return f"{text[:190]}… {zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def _as_a_branch(view: RunView, own: Follower, all: list[Follower]) -> RunView:
+    """Beside its parent, a fork's curves begin where it left that."""
+    parent = own.manifest.parent
+    if not parent or not any(
+        one.manifest.id == parent["id"] and one.downsampled.lines for one in all
+    ):
+        return view
+    step = parent["step"]
+
+    def later(points: Any) -> Any:
+        start = np.searchsorted(points.steps, step, "right") - 1 if points else 0
+        arrays = (
+            {k: x for k, x in vars(points).items() if isinstance(x, np.ndarray)} if points else {}
+        )
+        return points and replace(points, **{k: x[max(0, start) :] for k, x in arrays.items()})
+
+    series = [replace(later(x), means=later(x.means), sample=later(x.sample)) for x in view.series]
+    return replace(view, series=series, changes=[x for x in view.changes if x.step >= step])
+
+
+def _with_findings(view: RunView, run: DownsampledRun, budget: int) -> RunView:
+    """The spikes, and the newest explanations that fit."""
+    spikes = None
+    for key, finder in run.spikes.items():
+        steps, values = finder.spikes()
+        largest = Points(steps[:_MAX_SPIKES], values[:_MAX_SPIKES])
+        spikes = SpikesView(key, len(steps) + finder.left_out, largest) if len(steps) else None
+    texts = list(run.explanations.values())[::-1]
+    count = max(1, int(np.searchsorted(np.cumsum(list(map(len, texts))), budget)))
+    shown = list(filter(None, map(Summary.loads, texts[:count])))
+    return replace(view, spikes=spikes, explanations=shown, more_explanations=len(texts[count:]))
+
+
+def _fill(view: RunView, run: DownsampledRun, budget: int, query: Query) -> tuple[RunView, int]:
+    """Also returns how many keys are left out. Tensors get a third, and what the curves leave."""
+
+    def matching(keys: Any) -> list[str]:
+        return [key for key in keys if query.filter.lower() in key.lower()]
+
+    lines = matching(run.lines)
+    stored = matching(key for key, history in run.histories.items() if history.count)
+    if run.layers.count and matching([records.LAYERS]):
+        view, budget = replace(view, layers=run.layers.view(budget // 3)), budget * 2 // 3
+    found = curves.within(run, lines, budget * 2 // 3 if stored else budget)
+    tensors, left = list[TensorView](), budget - found.nbytes
+    for i, key in enumerate(stored):
+        tensor = run.histories[key].view(key, max(0, left) // (len(stored) - i))
+        left -= sum(picture.size for picture in tensor.pictures)
+        if left < -budget // 4 and tensors:
+            break
+        tensors.append(tensor)
+    filled = replace(
+        view,
+        clock=_clock(run, BUCKETS),
+        series=found.series,
+        replicas=found.replicas,
+        tensors=tensors,
+    )
+    return filled, len(lines) - len(found.series) + len(stored) - len(tensors)
+
+
+def _pinned_tensor(follower: Follower, query: Query) -> RunView:
+    with follower.source.reader().pinned() as reader:
+        return _tensor(_header(follower, False, 0), reader, query)
+
+
+def _tensor(view: RunView, reader: Reader, query: Query) -> RunView:
+    """The answer to a query of a tensor, from the run itself."""
+    key = str(query.tensor)
+    labels = reader.notes(annotations.LABELS + key)
+    if query.steps is not None:
+        some = DownsampledRun(BUCKETS)
+        some.add(filter(None, [reader.series(records.NOTE, annotations.LABELS + key)]))
+        some.add(reader.tensors_in_order(records.TENSOR, key, *query.steps))
+        found = [one.view(key, 4 * LIVE_BYTES) for one in some.histories.values() if one.count]
+        return replace(view, tensors=found)
+    if query.step is None:
+        index, cell = [start for start, _ in query.window or ()], DownsampledRun(BUCKETS)
+        at: Any = (slice(None), *index)
+        cell.add(
+            records.Record(records.SCALAR, key, one.steps, records.widen(one.values[at]))
+            for one in reader.tensors_in_order(records.TENSOR, key)
+            if one.values.ndim == len(index) + 1
+            if all(0 <= i < size for i, size in zip(index, one.values.shape[1:], strict=True))
+        )
+        return replace(view, series=curves.within(cell, list(cell.lines), LIVE_BYTES).series)
+    kinds = [kind for kind in records.PICTURED if query.step in reader.outline(kind, key)]
+    if not kinds:
+        return view
+    value = reader.tensor(kinds[0], key, query.step)
+    picture = draw(kinds[0], query.step, value, LIVE_BYTES, query.window)
+    if (notes := reader.series(records.NOTE, annotations.CAPTION + key)) is not None:
+        picture = replace(picture, caption="".join(notes.values[notes.steps == query.step]))
+    own = annotations.read_labels(annotations.labels_at(labels, query.step))
+    picture = replace(picture, labels=own)
+    return replace(view, tensors=[TensorView(key, 1, np.array([query.step]), [picture])])

@@ -1,0 +1,1 @@
+"""From a snapshot to text, SVG, HTML and the front end's bytes."""

@@ -1,0 +1,182 @@
+"""A snapshot as tables and images, for paper and for pages whose scripts do not run.
+
+An untrusted notebook drops scripts and style sheets, and keeps tables, images and inline styles.
+"""
+
+from dataclasses import replace
+from html import escape
+from typing import Any
+
+from nbtrain.views.model import compared, logged_tables
+from nbtrain.views.model.snapshot import RunView, Snapshot, TensorView
+from nbtrain.views.render import explanation, svg, svg_tensors, tables
+from nbtrain.views.render.plain import number
+
+_MUTED = 'style="color:#808690"'
+_FIGURE = (
+    'class="nbtrain-figure" '
+    'style="display:inline-block;vertical-align:top;max-width:100%;width:400px"'
+)
+_NAMED_LINES = 4
+_TABLE_ROWS = 10
+_COLUMNS = 7  # as many fit on a page
+TRUST = (
+    "These are still pictures. For the interactive dashboard, trust this notebook: in JupyterLab, "
+    "choose Trust Notebook in the command palette."
+)
+
+
+def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
+    """With at most so many charts, and half as many tensors."""
+    runs, parts = snapshot.runs, list(map(_note, snapshot.notes))
+    if snapshot.compare:
+        table: tables.Table | None = tables.comparison(snapshot, limit=figures * 3)
+        assert table is not None
+        more = _more(len(table.rows[figures * 12 :]), "rows")
+        table = replace(table, rows=table.rows[: figures * 12])
+        parts += [f"<p><b>{len(runs)} runs</b></p>", _table(table, coloured=True), more]
+        parts.append(_compared_charts(snapshot, figures))
+    else:
+        (run,) = runs
+        state = "was running when this was saved" if run.status == "running" else run.status
+        facts = escape(" · ".join([state, *tables.facts(run)]))
+        parts.append(f"<p><b>{escape(run.name)}</b> <span {_MUTED}>{facts}</span></p>")
+        parts += [_note(", ".join(run.tags)), _note(run.notes)]
+        parts += [_note(run.progress.error), _charts(run, figures)]
+        parts += [_note(tables.spikes(run)), *map(explanation.html, run.explanations)]
+        parts.append(_note(tables.more_explanations(run)))
+        if (table := tables.replicas(run, limit=figures * 3)) is not None:
+            parts.append(_table(table))
+        if run.series and (table is None or report or len(run.series) > len(run.replicas)):
+            parts.append(_table(tables.latest(run)))
+        parts.append(_tensors(run, figures // 2))
+    if (table := tables.changes(runs, compare=snapshot.compare)) is not None:
+        parts += [_note("Dashed upright lines mark these changes:"), _table(table)]
+    if any(series.means is not None for run in runs for series in run.series):
+        parts.append(_note("Long curves are thinned, and keep every extreme."))
+    if snapshot.left_out:
+        parts.append(_note(f"{snapshot.left_out:,} more are left out for their size."))
+    for run in runs[-24:] if report else ():
+        for title, values in (("config", run.config), ("provenance", run.provenance)):
+            head = [f"{run.name}: {title}" if snapshot.compare else title, ""]
+            rows = [list(pair) for pair in values.items()]
+            parts += [_table(tables.Table(head, rows, 2))] if rows else []
+    return "".join(parts) + ("" if report else _note(TRUST))
+
+
+def _charts(run: RunView, limit: int) -> str:
+    charts: dict[str, list[tuple[str, svg.Curve]]] = {}
+    labels: dict[str, int] = {"train": 0}
+    for series in run.series:
+        colour = labels.setdefault(series.label, len(labels))
+        curve = svg.Curve(colour, series.steps, series.values)
+        charts.setdefault(series.chart, []).append((series.label, curve))
+    return _figures(charts, [(one.step, None) for one in run.changes], limit)
+
+
+def _compared_charts(snapshot: Snapshot, limit: int) -> str:
+    """A group is its mean, and beside that each of its runs that has diverged."""
+    charts: dict[str, list[tuple[str, svg.Curve]]] = {one.title: [] for one in snapshot.metrics}
+    entries, changed = list(tables.grouped(snapshot).items())[: limit * 12], []
+    for colour, (name, runs) in enumerate(entries):
+        changed += [(one.step, colour) for one in runs[0].changes if len(runs) == 1]
+        for title, curves in charts.items():
+            own = [(run.diverged, x) for run in runs for x in run.series if x.chart == title]
+            sound = [series for diverged, series in own if not diverged]
+            curves += [(name, svg.Curve(colour, *compared.mean(sound)))] if sound else []
+            curves += [
+                ("", svg.Curve(colour, x.steps, x.values, diverged=True)) for bad, x in own if bad
+            ]
+    return _figures({title: own for title, own in charts.items() if own}, changed, limit)
+
+
+def _figures(charts: dict[str, list[tuple[str, svg.Curve]]], changed: Any, limit: int) -> str:
+    figures = []
+    for title, lines in list(charts.items())[:limit]:
+        named = [line for line in lines if line[0]] if 1 < len(lines) <= _NAMED_LINES else []
+        legend = "".join(f" {_swatch(curve.colour)}{escape(label)}" for label, curve in named)
+        image = svg.chart([curve for _, curve in lines], changed)
+        size = f'width="{svg.WIDTH}" height="{svg.HEIGHT}"'
+        figures.append(_figure(title, legend, f'<img src="{image}" alt="{escape(title)}" {size}>'))
+    return f"<div>{' '.join(figures)}</div>" + _more(len(charts) - len(figures), "charts")
+
+
+def _tensors(run: RunView, limit: int) -> str:
+    figures = list(map(_tensor, run.tensors[:limit]))
+    more = _more(len(run.tensors) - len(figures), "tensors")
+    if (layers := run.layers) is not None:
+        image = f'<img src="{svg_tensors.layers(layers)}" alt="layers" style="min-width:200px">'
+        some = (
+            f"{len(layers.steps):,} of {layers.count:,} steps, each the largest of those around it"
+        )
+        beside = f" {escape(layers.kinds[0])} norms, on a log scale"
+        figures.insert(
+            0, _figure("layers", beside, image + _note(some * (len(layers.steps) < layers.count)))
+        )
+    return f"<div>{' '.join(figures)}</div>{more}"
+
+
+def _tensor(tensor: TensorView) -> str:
+    shown, note = tensor.pictures[-1], ""
+    if shown.form == "text":
+        body = f'<pre style="white-space:pre-wrap">{escape(shown.text)}</pre>'
+    elif shown.form == "table":
+        head, *rows = logged_tables.rows(shown)
+        cells = [[_cell(x) for x in row] for row in rows[:_TABLE_ROWS]]
+        body = _table(tables.Table(head, cells, len(head))) if head else ""
+        body += _more(len(rows) - len(cells), "rows")
+    else:
+        source = shown.text
+        if shown.form != "image":
+            source, note = svg_tensors.picture(shown, tensor.labels)
+        body = f'<img src="{source}" alt="{escape(tensor.key)}" style="min-width:200px">'
+    kind = f"{shown.dtype}{list(shown.shape)}, " if shown.dtype else ""
+    earlier = f", the last of {tensor.count:,}" * (tensor.count > 1)
+    stats = [f"{name} {number(value, 3)}" for name, value in shown.stats.items()]
+    below = " · ".join(filter(None, [shown.caption, *stats, shown.note, note]))
+    return _figure(tensor.key, f" {kind}step {shown.step:,}{earlier}", body + _note(below))
+
+
+def _cell(value: Any) -> str:
+    return "–" if value is None else number(value) if isinstance(value, float) else str(value)[:200]
+
+
+def _figure(title: str, beside: str, body: str) -> str:
+    caption = f"<b>{escape(title)}</b><span {_MUTED}>{beside}</span>"
+    return (
+        f'<div {_FIGURE}><p style="margin:8px 0 0;word-break:break-word">{caption}</p>{body}</div>'
+    )
+
+
+def _table(table: tables.Table, *, coloured: bool = False) -> str:
+    """A wide one goes on below, with its first column again."""
+
+    def row(tag: str, cells: list[str], columns: list[int], swatch: str = "") -> str:
+        left = ' style="text-align:left"'
+        inner = (
+            f"<{tag}{left * (i < table.labels)}>{swatch * (i == 0)}{escape(cells[i])}</{tag}>"
+            for i in columns
+        )
+        return f"<tr>{''.join(inner)}</tr>"
+
+    parts, width = [], len(table.head)
+    for start in range(1, max(2, width), _COLUMNS - 1):
+        columns = [0, *range(start, min(width, start + _COLUMNS - 1))]
+        rows = (row("td", x, columns, _swatch(i) * coloured) for i, x in enumerate(table.rows))
+        parts.append(
+            f'<table style="margin-left:0"><thead>{row("th", table.head, columns)}</thead>'
+            f"<tbody>{''.join(rows)}</tbody></table>"
+        )
+    return f'<div style="overflow-x:auto">{"".join(parts)}</div>{_note(table.caption)}'
+
+
+def _swatch(colour: int) -> str:
+    return f'<span style="color:{svg.colour_of(colour)}">■</span>&nbsp;'
+
+
+def _more(count: int, what: str) -> str:
+    return _note(f"{count:,} more {what} are only in the interactive dashboard." * bool(count))
+
+
+def _note(text: str) -> str:
+    return f"<p {_MUTED}>{escape(text)}</p>" if text else ""

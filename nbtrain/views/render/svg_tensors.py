@@ -1,0 +1,144 @@
+"""Tensors as SVG images with their scales, for paper and for pages whose scripts do not run."""
+
+import numpy as np
+
+from nbtrain.tracking.format.annotations import Labels
+from nbtrain.views.model import pictures
+from nbtrain.views.model.snapshot import LayersView, Picture
+from nbtrain.views.render.plain import number
+from nbtrain.views.render.svg import ALARM, COLOURS, INK, Scale, text, uri
+
+_WIDTH, _LEFT, _RIGHT = 360, 64, 290
+_TOP, _BOTTOM = 10, 130
+_CELLS = 128 * 128
+_LABELLED_CELLS = 12
+_RGB = np.array([list(bytes.fromhex(colour[1:])) for colour in (*COLOURS[:2], ALARM)], np.uint8)
+
+
+def picture(shown: Picture, labels: Labels) -> tuple[str, str]:
+    """A data URI, and what it leaves out."""
+    if shown.form == "histogram":
+        left, right, counts = shown.values.T
+        return _bars(left, right, counts, [(x, number(x, 3)) for x in (left[0], right[-1])]), ""
+    if shown.window is None:
+        shown = pictures.part_of(shown, None, _CELLS)
+    assert shown.window is not None
+    axes = [axis for axis, (start, stop) in enumerate(shown.window) if stop - start > 1]
+    axes = axes or [len(shown.shape) - 1]
+    values = shown.values.reshape([shown.values.shape[axis] for axis in axes]).astype(float)
+    ticks = [_ticks(shown, axis, labels) for axis in axes]
+    index = ", ".join(":" if axis in axes else "0" for axis in range(len(shown.shape)))
+    notes = [f"the slice [{index}]"] * int(
+        np.prod(shown.shape) > np.prod([b - a for a, b in shown.window])
+    )
+    notes += ["each cell is its block's value of the largest magnitude"] * (max(shown.blocks) > 1)
+    titles = [labels[axis][0] for axis in axes] if len(labels) == len(shown.shape) else []
+    notes += [" by ".join(titles)] * any(titles)
+    edges = np.arange(len(values), dtype=float)
+    image = (
+        _heat(values, ticks[0], ticks[1])
+        if len(axes) == 2
+        else _bars(edges, edges + 1, values, ticks[0])
+    )
+    return image, "; ".join(notes)
+
+
+def layers(view: LayersView) -> str:
+    """The first kind of norm, on a log scale."""
+    values = view.values[:, 0].T.astype(float)
+    shown = values[np.isfinite(values) & (values > 0)]
+    high = shown.max(initial=1e-30)
+    low = max(shown.min(initial=high), high * 1e-6)
+    with np.errstate(all="ignore"):
+        shades = (np.log(values.clip(low) / low) / (np.log(high / low) or 1)).clip(1e-3) ** 2
+    rows = [(i + 0.5, _cut(name)) for i, name in enumerate(view.names)][:: -(-len(values) // 20)]
+    columns = [(i + 0.5, f"{step:,}") for i, step in enumerate(view.steps.tolist())]
+    return _heat(shades, rows, columns[:: -(-len(columns) // 4)], (low, high))
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= 11 else f"{name[:4]}…{name[-6:]}"
+
+
+def _ticks(shown: Picture, axis: int, labels: Labels) -> list[tuple[float, str]]:
+    """Places in cells, and the true indices or names there."""
+    size, block = shown.shape[axis], shown.blocks[axis]
+    names = labels[axis][1] if len(labels) == len(shown.shape) else []
+    every = 1 if size <= _LABELLED_CELLS else size // 4
+    return [
+        ((i + 0.5) / block, _cut(names[i]) if len(names) == size else str(i))
+        for i in range(0, size, every)
+    ]
+
+
+def _bars(
+    left: np.ndarray, right: np.ndarray, values: np.ndarray, ticks: list[tuple[float, str]]
+) -> str:
+    finite = np.isfinite(values)
+    x = Scale(np.array([left[0], right[-1]]), _LEFT, _WIDTH - 24)
+    y = Scale(np.append(values[finite], 0).clip(-1e300, 1e300), _BOTTOM, _TOP)
+    parts = y.grid(_LEFT, _WIDTH - 24)
+    for colour, chosen in (COLOURS[0], finite), (ALARM, ~finite):
+        tops = np.where(finite, y(np.nan_to_num(values).clip(-1e300, 1e300)), _TOP)[chosen]
+        path = "".join(
+            f"M{a:.1f} {y(0):.1f}V{top:.1f}h{max(0.5, (b - a) * 0.9):.1f}V{y(0):.1f}"
+            for a, b, top in zip(x(left[chosen]), x(right[chosen]), tops, strict=True)
+        )
+        parts.append(f'<path d="{path}" fill="{colour}"/>')
+    parts += _below([(x(at), label) for at, label in ticks], _BOTTOM)
+    return uri(parts, _WIDTH, _BOTTOM + 44)
+
+
+def _heat(
+    values: np.ndarray,
+    rows: list[tuple[float, str]],
+    columns: list[tuple[float, str]],
+    ends: tuple[float, float] | None = None,
+) -> str:
+    """With `ends`, the values are only shades, and these stand at the colour bar."""
+    finite = np.isfinite(values)
+    low, high = (float(pick(values, where=finite, initial=0)) for pick in (np.min, np.max))
+    largest = max(high, -low) or 1
+    width = (_RIGHT - _LEFT) / values.shape[1]
+    height = float(np.clip(width, 60 / len(values), min(22, 226 / len(values))))
+    bottom = _TOP + height * len(values)
+    parts = [
+        _image(values, largest, _LEFT, _RIGHT - _LEFT, bottom),
+        _image(np.linspace(high, low, 64)[:, None], largest, _RIGHT + 10, 9, bottom),
+        text(_RIGHT + 23, _TOP + 7, number(ends[1] if ends else high, 3)),
+        text(_RIGHT + 23, bottom, number(ends[0] if ends else low, 3)),
+        *(text(_LEFT - 4, _TOP + at * height + 3, name, 'text-anchor="end"') for at, name in rows),
+        *_below([(_LEFT + at * width, name) for at, name in columns], bottom),
+    ]
+    cells = [number(value, 2).replace(",", "") for value in values.flat[:200]]
+    if not ends and max(values.shape) <= _LABELLED_CELLS and 4.8 * max(map(len, cells)) <= width:
+        parts.append('<g text-anchor="middle" font-size="8">')
+        for (r, c), cell in zip(np.ndindex(values.shape), cells, strict=True):
+            strong = not abs(values[r, c]) < 0.2 * largest
+            at = _LEFT + (c + 0.5) * width, _TOP + (r + 0.5) * height + 3
+            parts.append(text(*at, cell, 'fill="#000"' * strong))
+        parts.append("</g>")
+    return uri(parts, _WIDTH, round(bottom) + 44)
+
+
+def _image(values: np.ndarray, largest: float, left: float, width: float, bottom: float) -> str:
+    """Blue is positive, orange negative, and red not finite, as in labextension/src/heat.ts."""
+    finite = np.isfinite(values)
+    strength = np.where(finite, np.sqrt(np.abs(np.where(finite, values, 0)) / largest), 1)
+    alpha = np.where(values == 0, 0, 20 + 235 * strength).astype(np.uint8)
+    pixels = np.dstack([_RGB[np.where(finite, values < 0, 2)], alpha])
+    zoom = max(1, 128 // max(values.shape))  # some viewers blur an image that they enlarge
+    source = pictures.data_uri(pixels.repeat(zoom, 0).repeat(zoom, 1))
+    box = f'x="{left}" y="{_TOP}" width="{width}" height="{bottom - _TOP:.0f}"'
+    return (
+        f'<image {box} href="{source}" preserveAspectRatio="none" image-rendering="pixelated"/>'
+        f'<rect {box} fill="none" stroke="{INK}" opacity=".4"/>'
+    )
+
+
+def _below(ticks: list[tuple[float, str]], bottom: float) -> list[str]:
+    room = (ticks[1][0] - ticks[0][0]) if len(ticks) > 1 else _WIDTH
+    if 6 * max(len(label) for _, label in ticks) <= room:
+        return [text(x, bottom + 13, label, 'text-anchor="middle"') for x, label in ticks]
+    turned = 'text-anchor="end" transform="rotate(-40 {:.0f} {:.0f})"'
+    return [text(x, bottom + 10, label, turned.format(x, bottom + 10)) for x, label in ticks]

@@ -70,7 +70,7 @@ def peak_memory(keeps: bool) -> float:
     trainer = nbtrain.Trainer(model, optax.adam(1e-4), loss_fn)
     with mock.patch.object(kept_states, "MAX_BYTES", kept_states.MAX_BYTES * keeps):
         trainer.fit(nbtrain.Arrays(rows, 32), steps=20, save_every=False, display="none")
-    assert len(list(trainer._journal.states)) == keeps
+    assert len(list(trainer._session.journal.states)) == keeps
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

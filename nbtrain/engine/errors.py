@@ -1,12 +1,30 @@
 """The errors that several parts tell apart, such as running out of device memory."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 import jax
+
+CALLBACK, DATA, EVALUATION, TRACE = "callback", "data", "evaluation", "trace"
 
 
 class UnreachableError(ValueError):
     """No state or batch that is left leads to a step."""
+
+
+@contextlib.contextmanager
+def arising_in(place: str) -> Iterator[None]:
+    """Tags an error with the place that it has come through, for the advice that follows it."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault("_nbtrain_places", set()).add(place)
+        raise
+
+
+def places(error: BaseException) -> set[str]:
+    return set(vars(error).get("_nbtrain_places", ()))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

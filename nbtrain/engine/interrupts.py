@@ -14,11 +14,17 @@ class StalledError(Exception):
     """A loader has not answered a stop, and was left behind."""
 
 
+class SideReader:
+    """A thread that reads a loader. Once it is abandoned, it never returns from the user's code."""
+
+    is_in_users_code = is_abandoned = False
+
+
 class _Thread(threading.local):
     is_set = False
     # No signal breaks into a thread other than the main one. See side_thread.py for these.
     aside: Callable[..., Any] | None = None
-    baton: Any = None
+    reader: SideReader | None = None
 
 
 allowed = _Thread()
@@ -26,15 +32,17 @@ allowed = _Thread()
 
 def interruptible(function: Callable[..., T], *args: Any) -> T:
     before = allowed.is_set
-    if baton := not before and allowed.baton:
-        baton.release()
+    if reader := None if before else allowed.reader:
+        reader.is_in_users_code = True
     try:
         allowed.is_set = True
         return function(*args)
     finally:
         allowed.is_set = before
-        if baton:
-            baton.acquire()
+        if reader:
+            reader.is_in_users_code = False
+            if reader.is_abandoned:
+                raise StalledError
 
 
 def read_from_a_loader(read: Callable[..., None], *args: Any) -> None:

@@ -1,7 +1,6 @@
 """What to tell the user whose fit has diverged."""
 
 import contextlib
-from typing import Any
 
 from nbtrain.checkpoints import kept_states
 from nbtrain.engine import hosts
@@ -16,10 +15,10 @@ from nbtrain.tracking.format import changes
 QUICK_SECONDS = 20.0
 
 
-def advice(past: Past, trainer: Any) -> str:
+def advice(past: Past, trainer_name: str | None) -> str:
     """The cause, where a quick replay finds it, and the lines to type next."""
     with rereading(past, None) as data:
-        lines, sign = Lines(past, data, trainer), locating.first_sign_of_failure(past) or 1
+        lines, sign = Lines(past, data, trainer_name), locating.first_sign_of_failure(past) or 1
         starts = [one.step for one in past.starts if one.step < sign]
         if not starts:
             return (
@@ -30,7 +29,7 @@ def advice(past: Past, trainer: Any) -> str:
         # Whatever goes wrong here, the user must hear of the divergence. explain raises it again.
         with contextlib.suppress(Exception, KeyboardInterrupt):
             if _is_quick(past, data, sign - starts[0]):
-                found = explain(past, data, None, trainer, is_asked_for=False)._summary
+                found = explain(past, data, None, trainer_name, is_asked_for=False)._summary
                 if found.exact and found.lines:
                     is_named = bool(found.code) and found.place in found.sentence
                     said = [found.sentence, *[f"  {found.code}"] * is_named, found.advice]

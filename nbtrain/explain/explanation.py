@@ -62,7 +62,7 @@ class Explanation:
 
 
 def explain(
-    past: Past, data: Rereader, step: Any, trainer: Any, *, is_asked_for: bool = True
+    past: Past, data: Rereader, step: Any, trainer_name: str | None, *, is_asked_for: bool = True
 ) -> Explanation:
     """Unless the user has asked for it, the run gets nothing of the data or the source."""
     history, sign = past.history, None
@@ -90,7 +90,7 @@ def explain(
         return before, attempt, replay.is_exact, replay.caveat()
 
     replay, (before, attempt, exact, caveat) = most_exact(past, data, reach)
-    prober, lines = Prober(past.live.mesh), remedy.Lines(past, data, trainer)
+    prober, lines = Prober(past.live.mesh), remedy.Lines(past, data, trainer_name)
     seen = Inspection(before, attempt, prober, history, shows_data=is_asked_for)
     way = remedy.find(seen, replay, prober, lines) if exact else remedy.Remedy()
     examples = seen.examples.table(seen.order, prober.rows_of(attempt).each)

@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,8 @@ class Remedy(NamedTuple):
 class Lines:
     """Lines that work as they are, with the notebook's names. A script's are for a new process."""
 
-    def __init__(self, past: Past, data: Rereader, trainer: Any) -> None:
-        self._past, own_name = past, name_of(trainer)
+    def __init__(self, past: Past, data: Rereader, own_name: str | None) -> None:
+        self._past = past
         spare = "new_data" if "data" in environment.variables() else "data"
         self._trainer, self._name = own_name or "trainer", name_of(data.data) or spare
         self._fork = "branch" if own_name == "fixed" else "fixed"
@@ -57,7 +57,7 @@ class Lines:
         name = self._past.history.manifest.name
         resuming = f" In a new process, first build the Trainer with name={name!r}, resume=True."
         fresh = f" Make `{self._name}` anew, from its beginning, before explain and before fork."
-        return resuming * self._is_new_process + fresh * self._is_fresh
+        return fresh * self._is_fresh + resuming * self._is_new_process
 
     def explain(self, step: int | None) -> str:
         return f"why = {self._trainer}.explain({self._arguments(step)})"
@@ -66,7 +66,7 @@ class Lines:
         self, step: int | None, change: str = "", skip: Sequence[int | str] = (), more: str = ""
     ) -> list[str]:
         past, arguments = self._past, []
-        listed, guard = skips((past.last_fit or {}).get("skip", ()))
+        listed, guard = skips(past.last_fit.skip if past.last_fit else ())
         own = [k for k in (*listed, *skip) if isinstance(k, int) and k > (step or 0)]
         wanted = [*sorted(set(own)), *[changes.NON_FINITE] * (guard or changes.NON_FINITE in skip)]
         if self._needs_data:

@@ -1,4 +1,4 @@
-"""What the driver knows of callbacks."""
+"""What a runner knows of callbacks."""
 
 import inspect
 from collections.abc import Callable, Iterable

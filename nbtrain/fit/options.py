@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbtrain._checks import Default, check_int, goal, one_of
+from nbtrain._checks import check_int, goal, one_of
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.checkpoints.manager import SavePolicy
 from nbtrain.engine.data.feed import Feed
@@ -16,6 +16,7 @@ from nbtrain.engine.execute.evaluation import Summarize
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Counts
 from nbtrain.engine.step.steps import Step, Steps
+from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import Builtin
 from nbtrain.fit.profiler import profiled_steps
 from nbtrain.fit.schedule import Schedule
@@ -34,6 +35,12 @@ class TrainerOptions:
     watch_weights: bool = False
     replicas_every: int = 1
 
+    def __post_init__(self) -> None:
+        if not (self.summarize is None or callable(self.summarize)):
+            raise TypeError(
+                f"summarize must be a function of one dict, not {self.summarize!r:.60}."
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(TrainerOptions):
@@ -47,9 +54,8 @@ class FitOptions(TrainerOptions):
     skipped_before: tuple[int, ...] = ()  # the run's latest steps that were skipped so
     saving: SavePolicy = field(default_factory=SavePolicy)
     display: str = "none"
-    has_reader: bool = False  # `Trainer.events`
     background: bool = False
-    turn: float | None = None  # in a sweep, the seconds after which the next member trains
+    waits_for_saves: bool = False  # whoever gets a `Checkpoint` event may open its path
     is_heard: bool = False  # someone needs the model at each event
     synchronous: bool = False  # so, or with several hosts, no chunk is dispatched ahead
 
@@ -67,45 +73,42 @@ class FitOptions(TrainerOptions):
 
 def fit_options(
     base: TrainerOptions,
-    given: dict[str, Any],
-    callbacks: tuple[object, ...],
+    args: FitArgs,
     live: LiveState,
     feeds: TrainingFeeds,
+    has_reader: bool,
+    halt: float | None,
 ) -> FitOptions:
-    """`given` holds every argument of `fit` by name, and `has_reader`. A sweep adds `turn`, and
-    as `halt` a share of the budget."""
-
-    def optional(name: str) -> int | None:
-        return None if given[name] is None else check_int(name, given[name])
-
-    data, at = given["data"], live.value.counts
-    saves = given["save_every"] is not False
-    skipped, guard = skips(given["skip"])
+    """`halt` is a share of the budget, at which the fit evaluates and stops."""
+    data, at, callbacks = args.data, live.value.counts, args.callbacks
+    saves = args.save_every is not False
+    skipped, guard = skips(args.skip)
     schedule = Schedule(
-        *_budget(given, at),
-        steps_per_epoch=optional("steps_per_epoch"),
-        eval_every=optional("eval_every"),
-        save_every=optional("save_every") if saves else None,
+        *_budget(args, at),
+        steps_per_epoch=_optional("steps_per_epoch", args.steps_per_epoch),
+        eval_every=_optional("eval_every", args.eval_every),
+        save_every=_optional("save_every", args.save_every) if saves else None,
         pauses=tuple(one._period for one in callbacks if isinstance(one, Builtin)),
         skipped=skipped,
     )
-    profiled = profiled_steps(given["profile"], at.step, schedule.last_step)
-    schedule = replace(schedule, profiled=profiled)
-    if share := given.get("halt"):
-        schedule = replace(schedule, halt=_share_of(schedule, share))
-    best = given["keep_best"]
+    schedule = replace(
+        schedule,
+        profiled=profiled_steps(args.profile, at.step, schedule.last_step),
+        halt=None if halt is None else _share_of(schedule, halt),
+    )
+    best = args.keep_best
     saving = SavePolicy(
-        by_clock=given["save_every"] is None,
+        by_clock=args.save_every is None,
         at_end=saves,
-        keep=None if isinstance(given["keep"], Default) else optional("keep") or 0,
+        keep=(_optional("keep", args.keep) or 0) if "keep" in args.given else None,
         best=None if best is None else Goal(*goal("keep_best", best), "keep_best"),
     )
     feed = open_feed(data, live) if schedule.is_past(at) else feeds.find(data)
-    eval_feeds = _eval_feeds(given["eval_data"], live, feed)
+    eval_feeds = _eval_feeds(args.eval_data, live, feed)
     for name in ("eval_every", "eval_batches"):
-        if given[name] is not None and not eval_feeds:
+        if getattr(args, name) is not None and not eval_feeds:
             raise ValueError(f"{name} is given, but there is no eval_data. Pass that too.")
-    chunk = given["steps_per_chunk"]
+    chunk = args.steps_per_chunk
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'steps_per_chunk must be "auto" or a whole number, not {chunk!r}.')
     epochs_left = (schedule.last_epoch or 0) - at.epoch
@@ -115,42 +118,42 @@ def fit_options(
             "that can be read once. Pass a list, or a function that returns a new iterator; or "
             "give steps_per_epoch; or count in steps= or max_steps=."
         )
-    one_of("background", given["background"], (False, True))
-    if given["background"] and (given["has_reader"] or live.mesh.several_hosts):
+    one_of("background", args.background, (False, True))
+    if args.background and (has_reader or live.mesh.several_hosts):
         why = (
-            "events() is read by your own loop"
-            if given["has_reader"]
-            else "Several hosts must stay in step"
+            "events() is read by your own loop" if has_reader else "Several hosts must stay in step"
         )
         raise ValueError(f"{why}, so it takes no background=True. Leave that out.")
-    heard = given["has_reader"] or bool(callbacks) or saving.best is not None
+    heard = has_reader or bool(callbacks) or saving.best is not None
     return FitOptions(
         **vars(base),
         schedule=schedule,
         feed=feed,
         eval_feeds=eval_feeds,
-        eval_batches=optional("eval_batches"),
+        eval_batches=_optional("eval_batches", args.eval_batches),
         steps_per_chunk=None if chunk == "auto" else check_int("steps_per_chunk", chunk),
-        stop_on_nan=bool(given["stop_on_nan"]),
+        stop_on_nan=bool(args.stop_on_nan),
         guard=guard,
         saving=saving,
-        display=environment.display_mode(given["display"]),
-        has_reader=given["has_reader"],
-        background=given["background"],
-        turn=given.get("turn"),
+        display=environment.display_mode(args.display),
+        background=args.background,
+        waits_for_saves=has_reader or not all(isinstance(one, Builtin) for one in callbacks),
         is_heard=heard,
         synchronous=heard or live.mesh.several_hosts,
     )
 
 
-def _budget(given: dict[str, Any], at: Counts) -> tuple[int | None, int | None]:
-    named = [name for name in ("epochs", "max_steps", "steps") if given[name] is not None]
-    if len(named) != 1:
+def _optional(name: str, value: object) -> int | None:
+    return None if value is None else check_int(name, value)
+
+
+def _budget(args: FitArgs, at: Counts) -> tuple[int | None, int | None]:
+    if len(named := args.budgets) != 1:
         raise ValueError(
             f"fit needs exactly one budget, and got {' and '.join(named) or 'none'}. Pass epochs= "
             "or max_steps= for a total, or steps= for that many more."
         )
-    amount = check_int(named[0], given[named[0]], 0)
+    amount = check_int(named[0], getattr(args, named[0]), 0)
     if named == ["epochs"]:
         return None, amount
     last_step = amount + at.step * (named == ["steps"])

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,11 +13,14 @@ from nbtrain.engine.execute import evaluation, results, weight_stats
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.results import Dispatch
 from nbtrain.engine.state import Best, Counts
-from nbtrain.fit.commands import LoopStatus
+from nbtrain.fit.hooks import Hooks
 from nbtrain.fit.options import FitOptions
-from nbtrain.fit.reports import Changed, Report, Reports, Skipped, Summaries
 from nbtrain.fit.schedule import ChunkSizer
+from nbtrain.fit.status import FitStatus
 from nbtrain.tracking.format import changes
+
+Events = Generator[events.Event, None, None]
+Reading = Callable[[], events.Event | None]
 
 # The reading may lag by this much, so that the device has work while the host is held up.
 _LAG_SECONDS = 0.01
@@ -42,10 +45,12 @@ class PendingEvents:
     """An event is queued as a function that waits for its values. In a `synchronous` fit, someone
     needs the model at each event, so none stays queued."""
 
-    def __init__(self, executor: Executor, options: FitOptions, status: LoopStatus) -> None:
-        self._live, self._clock = executor.live, executor.clock
+    def __init__(
+        self, executor: Executor, options: FitOptions, status: FitStatus, hooks: Hooks
+    ) -> None:
+        self._live, self._clock, self._hooks = executor.live, executor.clock, hooks
         self._options, self._status, self._sizer = options, status, ChunkSizer()
-        self._queue: deque[tuple[int, float, Callable[[], Report]]] = deque()
+        self._queue: deque[tuple[int, float, Reading]] = deque()
         self._read_until = 0.0
         self._skipped = deque(options.skipped_before, SKIP_WINDOW // 2 + 1)
 
@@ -53,17 +58,17 @@ class PendingEvents:
     def is_empty(self) -> bool:
         return not self._queue
 
-    def chunk(self, at: Counts, chunk: PendingChunk) -> Reports:
+    def chunk(self, at: Counts, chunk: PendingChunk) -> Events:
         self._sizer, step = chunk.sizer, at.step - chunk.steps
         for dispatch in chunk.dispatches:
             if dispatch.changes:
-                self._queue.append((step, self._clock(), partial(Changed, step, dispatch.changes)))
+                self._enqueue(step, partial(self._hooks.changed, step, dispatch.changes))
             step += dispatch.count
         if self._options.guard or chunk.dispatches[0].discarded:
-            self._queue.append((at.step, self._clock(), partial(_skipped, at, chunk)))
+            self._enqueue(at.step, lambda: self._hooks.skipped(_skipped(at, chunk)))
         return self._add(at, lambda: self._read_chunk(at, chunk))
 
-    def evaluation(self, at: Counts, name: str, sent: list[Dispatch], scheduled: bool) -> Reports:
+    def evaluation(self, at: Counts, name: str, sent: list[Dispatch], scheduled: bool) -> Events:
         def read() -> events.Evaluation:
             with self._clock.spending("evaluating"):
                 event = evaluation.read_pass(sent, name, at, self._options.summarize, scheduled)
@@ -73,18 +78,18 @@ class PendingEvents:
 
         return self._add(at, read)
 
-    def summaries(self, at: Counts, *, reset: bool) -> Reports:
+    def summaries(self, at: Counts, *, reset: bool) -> Events:
         live, watched = self._live, self._options.watch_weights
         histograms = weight_stats.dispatch_histograms(live.value) if watched else dict
 
-        def read() -> Summaries:
+        def read() -> None:
             sums = live.value.sums
             live.update(sums=sums._replace(tensors={}, rows={}) if reset else sums)
-            return Summaries(at.step, sums.reduced_tensors(), histograms())
+            self._hooks.summaries(at.step, sums.reduced_tensors(), histograms())
 
         return self._add(at, read)
 
-    def epoch_end(self, at: Counts) -> Reports:
+    def epoch_end(self, at: Counts) -> Events:
         def read() -> events.EpochEnd:
             sums = self._live.value.sums
             self._live.update(sums=sums._replace(means={}))
@@ -92,21 +97,23 @@ class PendingEvents:
 
         return self._add(at, read)
 
-    def drain(self, *, may_lag: bool = False) -> Reports:
+    def drain(self, *, may_lag: bool = False) -> Events:
         """The host waits for the device here. `may_lag` leaves the events that are recent."""
         while self._queue and not self._status.broken and not (may_lag and self._is_recent()):
             with self._status:  # an error of the device, or of the user's `summarize`
                 event = self._queue.popleft()[2]()
                 self._read_until = self._clock()
-                yield event
+                if event is not None:
+                    yield event
             if self._status.device_failed:
                 self._queue.clear()
 
-    def salvage(self) -> Reports:
+    def salvage(self) -> Events:
         """After an error of the device, the events of the steps before it."""
         with contextlib.suppress(RuntimeError, ValueError):
             while self._queue:
-                yield self._queue.popleft()[2]()
+                if (event := self._queue.popleft()[2]()) is not None:
+                    yield event
 
     def _is_recent(self) -> bool:
         """Both by the clock, and by the work that was dispatched after the oldest event."""
@@ -114,9 +121,13 @@ class PendingEvents:
         behind = self._sizer.duration(self._live.value.counts.step - step)
         return max(behind, self._clock() - queued) < _LAG_SECONDS
 
-    def _add(self, at: Counts, read: Callable[[], Report]) -> Reports:
-        self._queue.append((at.step, self._clock(), read))
-        return self.drain() if self._options.synchronous else iter(())
+    def _enqueue(self, step: int, read: Reading) -> None:
+        self._queue.append((step, self._clock(), read))
+
+    def _add(self, at: Counts, read: Reading) -> Events:
+        self._enqueue(at.step, read)
+        if self._options.synchronous:
+            yield from self.drain()
 
     def _keep_if_best(self, event: events.Evaluation) -> None:
         goal, best = self._options.saving.best, self._live.value.best
@@ -172,7 +183,7 @@ class PendingEvents:
         return None
 
 
-def _skipped(at: Counts, chunk: PendingChunk) -> Skipped:
+def _skipped(at: Counts, chunk: PendingChunk) -> dict[int, str]:
     indices = np.flatnonzero(np.concatenate([one.skipped() for one in chunk.dispatches]))
     why = changes.LISTED if chunk.dispatches[0].discarded else changes.NON_FINITE
-    return Skipped(dict.fromkeys((indices + at.step - chunk.steps + 1).tolist(), why))
+    return dict.fromkeys((indices + at.step - chunk.steps + 1).tolist(), why)

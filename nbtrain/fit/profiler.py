@@ -13,7 +13,6 @@ from nbtrain._checks import check_int, notice, warn
 from nbtrain.engine import hosts
 from nbtrain.engine.execute.clock import PROFILING
 from nbtrain.engine.execute.executor import Executor
-from nbtrain.fit.reports import Busy, Next, Report
 from nbtrain.tracking.format.manifest import PROFILES
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import RemoteFolder
@@ -52,13 +51,12 @@ class Profiler:
         self._steps, self._executor, self._run = steps, executor, run
         self._has_begun, self._draft, self._cleanup = False, "", contextlib.ExitStack()
 
-    def record(self, report: Report) -> None:
-        if not self._steps:
-            return
-        done = self._executor.live.value.counts.step
-        if isinstance(report, Next) and done + 1 == self._steps[0] and not self._has_begun:
+    def before_chunk(self) -> None:
+        if not self._has_begun and self._executor.live.value.counts.step + 1 in self._steps[:1]:
             self._start()
-        elif isinstance(report, Busy) and done >= self._steps[-1]:
+
+    def after_dispatch(self) -> None:
+        if self._has_begun and self._executor.live.value.counts.step >= self._steps[-1]:
             self._stop()
 
     def close(self, status: str) -> None:

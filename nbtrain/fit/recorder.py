@@ -1,4 +1,4 @@
-"""Turns what the loop yields into the run's records and its progress figures."""
+"""Turns a fit's events into the run's records and its progress figures."""
 
 import time
 from collections import Counter
@@ -9,8 +9,8 @@ import numpy as np
 from nbtrain import events
 from nbtrain._checks import MAX_TENSOR_BYTES, warn
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.fit.hooks import Arrays
 from nbtrain.fit.options import FitOptions
-from nbtrain.fit.reports import Busy, Changed, Report, Skipped, Summaries
 from nbtrain.tracking.format import records
 from nbtrain.tracking.write.writer import RunWriter
 
@@ -19,7 +19,7 @@ _RATE_MEMORY = 3.0
 
 
 class Recorder:
-    """It hands the writer copies of the values, which the writer's own thread then encodes."""
+    """Hands the writer copies of the values, which the writer's own thread then encodes."""
 
     def __init__(self, writer: RunWriter, executor: Executor, options: FitOptions) -> None:
         self._writer, self._options = writer, options
@@ -29,37 +29,30 @@ class Recorder:
         self._began, self._figures_at = time.monotonic() - self._progress.seconds, 0.0
         self._mark = np.zeros(3)  # seconds without compilation, steps and examples, at that time
         self._recent = np.zeros(3)
-        self._busy = Busy(None, 0.0)
+        self.total_steps: int | None = None
+        self.flops_per_example = 0.0
 
-    def record(self, report: Report) -> None:
-        writer = self._writer
-        match report:
-            case Busy():
-                self._busy = report
+    def record(self, event: events.Event) -> None:
+        writer, mesh = self._writer, self._live.mesh
+        match event:
             case events.Chunk():
-                self._chunk(report)
+                self._chunk(event)
             case events.Evaluation():
-                self._store.evaluation(report)
-                if not report.scheduled:
-                    writer.add(records.NOTE, records.UNSCHEDULED, report.step, True)
-            case Changed(step, changes):
-                writer.add_changes(step, changes)
-            case Skipped(steps):
-                writer.add_skips(steps)
-            case Summaries(step, tensors, histograms):
-                self._store.tensors(records.TENSOR, "", step, tensors)
-                self._store.tensors(records.HISTOGRAM, "", step, histograms)
+                self._store.evaluation(event)
+                if not event.scheduled:
+                    writer.add(records.NOTE, records.UNSCHEDULED, event.step, True)
             case events.Start(step=step, total_steps=total):
-                self._mark, self._busy = self._reading(step), Busy(total, 0.0)
-                epochs, devices = self._options.schedule.last_epoch, self._live.mesh.device_names()
-                writer.report(total_steps=total, total_epochs=epochs)
-                writer.report(
-                    phase="training", devices=devices, peak_flops=self._live.mesh.peak_flops()
-                )
+                self._mark, self.total_steps = self._reading(step), total
+                writer.report(total_steps=total, total_epochs=self._options.schedule.last_epoch)
+                writer.report(devices=mesh.device_names(), peak_flops=mesh.peak_flops())
+                writer.report(phase="training")
             case events.End():
-                self._figures(report.step, rates=not self._recent.any())
-        if isinstance(report, events.Event):
-            writer.report(step=report.step, epoch=report.epoch)
+                self._figures(event.step, rates=not self._recent.any())
+        writer.report(step=event.step, epoch=event.epoch)
+
+    def summaries(self, step: int, tensors: Arrays, histograms: Arrays) -> None:
+        self._store.tensors(records.TENSOR, "", step, tensors)
+        self._store.tensors(records.HISTOGRAM, "", step, histograms)
 
     def note_times(self) -> None:
         progress = self._progress
@@ -108,8 +101,8 @@ class Recorder:
             self._writer.report(
                 steps_per_second=steps / seconds,
                 examples_per_second=examples / seconds,
-                flops_per_second=self._busy.flops_per_example * examples / seconds or None,
-                total_steps=self._busy.total_steps,
+                flops_per_second=self.flops_per_example * examples / seconds or None,
+                total_steps=self.total_steps,
             )
 
 

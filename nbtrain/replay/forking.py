@@ -2,20 +2,25 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbtrain._checks import warn
 from nbtrain.engine.data.feed import Feed
+from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import TrainState
+from nbtrain.engine.step.steps import Steps
 from nbtrain.replay import locating
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Replay, most_exact
-from nbtrain.replay.rereading import Rereader
-from nbtrain.session.journal import Journal, Setup
-from nbtrain.session.run_handle import RunHandle
+from nbtrain.replay.rereading import Rereader, rereading
+from nbtrain.session.journal import Setup
+from nbtrain.session.session import Session
+from nbtrain.session.updates import Update
 from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format.config import merged
+from nbtrain.tracking.read import catalog
 from nbtrain.tracking.read.reader import Cursor
 
 
@@ -28,13 +33,34 @@ class Branch(NamedTuple):
     feed: Feed | None = None
     caveat: str = ""
 
-    def live_state(self, past: Past) -> LiveState:
-        position = self.state.position and self.state.position._replace(restored=True)
-        state = self.state._replace(position=position, best=None, evaluated={}, unevaluated=())
-        return LiveState.of(state, past.live.mesh)
+
+def fork(parent: Session, step: Any, name: str | None, data: Any, update: Update) -> Session:
+    """A new session, as its parent was after a step, with the update made."""
+    past = Past.checked(parent)
+    if name is None:
+        name = f"{parent.handle.open().manifest(recount=False).name[:900]}-fork"
+    name = catalog.check_name(name)
+    with rereading(past, data) as reader:
+        branch = _find(past, reader, step)
+    position = branch.state.position and branch.state.position._replace(restored=True)
+    state = branch.state._replace(position=position, best=None, evaluated={}, unevaluated=())
+    session = Session(
+        LiveState.of(state, past.live.mesh),
+        replace(parent.options, steps=Steps(branch.setup.train, branch.setup.eval)),
+        parent.handle.spec._replace(name=name, config=branch.config),
+        copy.copy(branch.setup.settings),
+    )
+    session.updater.check(update)
+    _inherit(past, branch, session)
+    if data is not None:
+        session.journal.data = data
+    session.update(update)
+    if session.journal.lasting and not non_finite_weights(session.live.value):
+        session.save()
+    return session
 
 
-def find(past: Past, data: Rereader, step: Any) -> Branch:
+def _find(past: Past, data: Rereader, step: Any) -> Branch:
     history, state = past.history, past.live.value
     sign = locating.first_sign_of_failure(past)
     if step is not None:
@@ -69,11 +95,10 @@ def find(past: Past, data: Rereader, step: Any) -> Branch:
     return most_exact(past, data, reach)[1]
 
 
-def inherit(
-    past: Past, branch: Branch, live: LiveState, handle: RunHandle, journal: Journal
-) -> None:
+def _inherit(past: Past, branch: Branch, session: Session) -> None:
     """Begin the fork's run with a copy of its parent's history."""
     parent, step = past.history.manifest, branch.state.counts.step
+    live, handle, journal = session.live, session.handle, session.journal
     if branch.caveat:
         warn(
             f"The fork may not start from the state that the run had at step {step:,}: the "

@@ -6,37 +6,39 @@ import dis
 import functools
 import types
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import Any
 
 from nbtrain._checks import warn
 from nbtrain.engine.data import sources
 from nbtrain.engine.live import LiveState
+from nbtrain.fit.args import FitArgs
 
 _DEPTH, _MAX_OBJECTS = 4, 5000
 
 
 def arguments(
-    last: dict[str, Any], data: Any, trainer: Any, live: LiveState
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """With `data` if that is given. For each that the fork's `fit` must get anew, the reason."""
-    found, lacking = last | {"data": data}, {}
-    if data is None and sources.bears_rereading(last["data"]):
-        found["data"] = _own_loader(last["data"])
+    last: FitArgs, data: Any, trainer: Any, live: LiveState
+) -> tuple[FitArgs, dict[str, str]]:
+    """The fork's arguments, and the reason for each that its `fit` must be given anew."""
+    found, lacking = replace(last, data=data), {}
+    if data is None and sources.bears_rereading(last.data):
+        found = replace(found, data=_own_loader(last.data))
     elif data is None:
         lacking["data"] = (
             "The parent's data may have a state of its own, so the fork does not share it. Pass "
             "it to fit, best a fresh one, which starts from its beginning."
         )
     parents = {id(trainer), id(live.adapter.model), id(live.adapter.optimizer)} - {id(None)}
-    callbacks = [x for x in last["callbacks"] if not parents & _reachable(x, parents).keys()]
-    if len(callbacks) < len(last["callbacks"]):
+    callbacks = [x for x in last.callbacks if not parents & _reachable(x, parents).keys()]
+    if len(callbacks) < len(last.callbacks):
         warn(
             "A callback of the last fit names the parent's Trainer, model or optimizer, so the "
             "fork's fit() leaves it out. Have it use the trainer that it is called with, and pass "
             "it in callbacks=."
         )
     try:
-        found["callbacks"] = tuple(_own_callbacks(callbacks))
+        found = replace(found, callbacks=tuple(_own_callbacks(callbacks)))
     except Exception as error:  # copying runs the user's own code
         lacking["callbacks"] = (
             "A fork gets copies of its parent's callbacks, and one cannot be copied: "

@@ -3,17 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbtrain.checkpoints import contents
 from nbtrain.checkpoints.directory import Stored
 from nbtrain.engine import digests
-from nbtrain.engine.live import LiveState, is_released, zeros
+from nbtrain.engine.live import is_released, zeros
 from nbtrain.engine.state import TrainState
 from nbtrain.replay.history import History
-from nbtrain.session.journal import Journal
-from nbtrain.session.run_handle import RunHandle
+from nbtrain.session.session import Session
 
 
 class Start(NamedTuple):
@@ -24,14 +22,19 @@ class Start(NamedTuple):
     read: Callable[[TrainState], TrainState]  # into one like this
 
 
-@dataclass
 class Past:
-    """It serves one call. `last_fit` holds the arguments of the Trainer's last fit, if any."""
+    """What one call can know of a session's earlier steps."""
 
-    live: LiveState
-    handle: RunHandle
-    journal: Journal
-    last_fit: dict[str, Any] | None
+    def __init__(self, session: Session) -> None:
+        self.live, self.handle, self.journal = session.live, session.handle, session.journal
+        self.last_fit = session.last_fit.args
+
+    @classmethod
+    def checked(cls, session: Session) -> "Past":
+        """The past of a session that can compute, with what the user has assigned to the model."""
+        session.check()
+        session.live.pull()
+        return cls(session)
 
     @functools.cached_property
     def history(self) -> History:

@@ -1,7 +1,6 @@
 """Computing steps again with the programs that made them, and checking them against the record."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -21,8 +20,7 @@ from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Counts, TrainState
 from nbtrain.engine.step.steps import Step, Steps, TrainStep
-from nbtrain.fit.commands import CommandQueue
-from nbtrain.fit.loop import Loop
+from nbtrain.fit.loop import Fit
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.schedule import ChunkSizer, Schedule, Sizers
 from nbtrain.replay.past import Past
@@ -121,7 +119,8 @@ class Replay:
         """Settle whether the steps up to this one are the run's. It may move the replay.
 
         Metrics do not show all of a state. Equal programs on equal data need no more proof. Else
-        the replay goes on to the next digest, and in a run without digests, by one step.
+        the replay goes on to the next digest, or by one step if only the data or the record of the
+        programs is in doubt.
         """
         history = self._history
         if not self.is_exact or not (self._is_unconfirmed or self._is_unrecorded):
@@ -146,7 +145,7 @@ class Replay:
         assert self._executor is not None
         live, batches = self._live, self.data.next_slice(self.state)
         self._doubts |= self.data.doubts
-        program = _result(self._executor.prepare(self.train, batches.spec))
+        program = self._executor.prepare(self.train, batches.spec)
         state, step = live.value, live.value.counts.step + 1
         live.lend()
         readout = results.read([self._executor.dispatch(program, batches, 0, {}, False)])
@@ -172,10 +171,10 @@ class Replay:
         steps, feed = Steps(self.train, self.setup.eval), self.data.at(self.state)
         options = FitOptions(steps, schedule=schedule, feed=feed, stop_on_nan=False)
         self._doubts |= self.data.doubts
-        loop = Loop(self._executor, options, CommandQueue(), self._sizers)
-        yield from (report for report in loop.run() if isinstance(report, events.Chunk))
-        if loop.status.error is not None or loop.status.signal:
-            raise loop.status.error or KeyboardInterrupt
+        fit = Fit(self._executor, options, self._sizers)
+        yield from (event for event in fit.run() if isinstance(event, events.Chunk))
+        if fit.status.error is not None or fit.status.signal:
+            raise fit.status.error or KeyboardInterrupt
         if self.state.counts.step < last:
             raise self.data.ran_dry(self.state)
 
@@ -270,7 +269,7 @@ class Replay:
         step, history = self.state.counts.step, self._history
         programs = (program.digest for program in self._executor.trained)
         is_same = history.has_trained_with(programs, first, step)
-        self._is_unrecorded |= is_same is None
+        self._is_unrecorded |= is_same is None or self.data.may_have_changed
         self._is_unconfirmed |= is_same is False
         if step in history.digests:
             if digests.of_arrays(self.state.arrays()) == history.digests[step]:
@@ -331,10 +330,3 @@ def most_exact(past: Past, data: Rereader, work: Callable[[Replay], T]) -> tuple
     if not outcomes:
         raise errors[0]
     return outcomes[0]
-
-
-def _result(generator: Any) -> Any:
-    def collecting() -> Iterator[Any]:
-        yield (yield from generator)
-
-    return deque(collecting(), maxlen=1)[0]

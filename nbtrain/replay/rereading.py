@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrain.engine.data import sources
+from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.batches import Columns
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.position import label, open_feed
@@ -40,6 +41,8 @@ class Rereader:
         self._held = None if self.may_read else past.handle.feeds.held_of(data)
         self.is_at_hand = self.may_read or self._held is not None
         self.can_be_read_again = not (self.may_read and isinstance(data, Iterator))
+        is_read_anew = self.may_read and self.can_be_read_again
+        self.may_have_changed = is_read_anew and not isinstance(data, Arrays)  # it has no digest
 
     def at(self, state: TrainState) -> Feed:
         """A feed at the state's position."""

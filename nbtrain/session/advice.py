@@ -1,9 +1,9 @@
 """What to type next, after a fit that was stopped or has failed."""
 
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from nbtrain.engine.errors import CALLBACK, DATA, EVALUATION, TRACE, places
 from nbtrain.engine.state import TrainState
 from nbtrain.fit.callbacks import Builtin
 from nbtrain.fit.options import FitOptions
@@ -17,11 +17,10 @@ def name_of(thing: Any) -> str | None:
 
 
 class Advice:
-    """Its lines use the notebook's own names. Where the Trainer has none, it must be resumed."""
+    """Lines to type, in the notebook's own names. A Trainer that has no name must be resumed."""
 
-    def __init__(self, trainer: Any, options: FitOptions, run_name: str) -> None:
-        self._options, self._run_name = options, run_name
-        self.trainer = name_of(trainer)
+    def __init__(self, trainer_name: str | None, options: FitOptions, run_name: str) -> None:
+        self.trainer, self._options, self._run_name = trainer_name, options, run_name
 
     def go_on(self, arguments: str = "", first: str = "") -> str:
         """The end of a sentence. `first` is a call of the Trainer's that must come before."""
@@ -45,16 +44,16 @@ class Advice:
         return f"{lost} To go on from step {checkpoint:,}, fix the cause, and {way}"
 
     def after_recovery(self, last_whole: int, step: int, *, saved: bool) -> str:
-        where = f"step {step:,}, which is saved" if saved else f"step {step:,}"
+        where = f" The Trainer is back at step {step:,}" + (", which is saved." if saved else ".")
         return (
             f"nbtrain: this came from the device, in the chunk after step {last_whole:,}; "
-            f"steps_per_chunk=1 finds the very step. The Trainer is back at {where}. Fix the "
-            f"cause, and {self.go_on()}"
+            f"steps_per_chunk=1 finds the very step.{where if saved or self.trainer else ''} Fix "
+            f"the cause, and {self.go_on()}"
         )
 
     def before_training(self, error: BaseException, state: TrainState) -> list[str]:
         """A script is simply run again, and our own refusals say what to do."""
-        if self.trainer is None or not _calls(error) & {"_trace", "_raise_error"}:
+        if self.trainer is None or not places(error) & {TRACE, DATA}:
             return []
         return [self.after_failure(error, state, (), saved=False)]
 
@@ -63,11 +62,11 @@ class Advice:
     ) -> str:
         """A function that is defined again is another object, so the line names the culprit."""
         options, feed = self._options, self._options.feed
-        calls = _calls(error)
+        origin = places(error)
         where = f"batch {feed.index + 1:,} of pass {feed.passes + 1:,}"
         fix, arguments, first = "Fix the cause", "", ""
-        evaluating = calls & {"_evaluate", "read_pass", "evaluation_names"}
-        if "_call_back" in calls:
+        evaluating = EVALUATION in origin
+        if CALLBACK in origin:
             where, names = "a callback", list(map(_source_of, callbacks))
             if all(names):
                 arguments = f"callbacks=[{', '.join(map(str, names))}]"
@@ -75,7 +74,7 @@ class Advice:
                 fix += " (if you define a callback anew, pass them all as callbacks=)"
         elif evaluating:
             where = "an evaluation"
-        if "_trace" in calls:
+        if TRACE in origin:
             function = (options.steps.eval if evaluating else options.steps.train).function
             argument = "eval_fn" if function.role == "eval_fn" else "loss_fn"
             where = f"{function.role}, on {where}"
@@ -83,12 +82,12 @@ class Advice:
                 first = f"update({argument}={name})"
             elif self.trainer:
                 fix += f" (if you define it anew, call {self.trainer}.update({argument}=...))"
-        elif "_raise_error" in calls and evaluating:
+        elif DATA in origin and evaluating:
             sets = {key: name_of(one.data) for key, one in options.eval_feeds.items()}
             if all(sets.values()):
                 listed = ", ".join(f"{key!r}: {name}" for key, name in sets.items())
                 arguments = f"eval_data={sets['eval'] if [*sets] == ['eval'] else f'{{{listed}}}'}"
-        elif "_raise_error" in calls:
+        elif DATA in origin:
             where, arguments = f"the data, at {where}", name_of(feed.data) or ""
             if feed.one_shot:
                 arguments = arguments or "new_data"
@@ -97,10 +96,6 @@ class Advice:
             f"nbtrain: this came from {where}, after step {state.counts.step:,}"
             f"{', which is saved' * saved}. {fix}, and {self.go_on(arguments, first)}"
         )
-
-
-def _calls(error: BaseException) -> set[str]:
-    return {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
 
 
 def _source_of(callback: Any) -> str | None:

@@ -73,7 +73,7 @@ class Setup(NamedTuple):
 
 
 class Journal:
-    """The driver tells it of each chunk, before the dispatch and at the event."""
+    """Notes how each chunk is made. It hears of one before the dispatch and at the event."""
 
     def __init__(self, live: LiveState, handle: RunHandle, steps: Steps) -> None:
         self._live, self.handle, self._steps = live, handle, steps

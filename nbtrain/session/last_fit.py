@@ -1,56 +1,39 @@
 """A `fit` without a budget takes up the last one, if that was stopped, has failed or was forked."""
 
-from typing import Any
+from dataclasses import replace
 
-from nbtrain._checks import Default
 from nbtrain.engine.live import LiveState
-
-_BUDGETS = ("epochs", "max_steps", "steps")
+from nbtrain.fit.args import FitArgs
+from nbtrain.fit.options import FitOptions
+from nbtrain.tracking.format import changes
 
 
 class LastFit:
     def __init__(self) -> None:
-        self._lacking: dict[
-            str, str
-        ] = {}  # the arguments that a fork could not take along, and why
-        self.arguments: dict[str, Any] | None = None
+        self.args: FitArgs | None = None
+        self._lacking: dict[str, str] = {}  # the arguments that a fork could not take, and why
         self._is_open = False
 
-    def completed(self, given: dict[str, Any], live: LiveState) -> dict[str, Any]:
+    def completed(self, args: FitArgs, live: LiveState) -> FitArgs:
         """The arguments, with the last fit's for those that are left out."""
-        last = self.arguments
-        own = {k: x for k, x in given.items() if not isinstance(x, Default)}
-        if last is None or not self._is_open or any(own.get(name) is not None for name in _BUDGETS):
-            return (
-                {k: x.value for k, x in given.items() if k not in own}
-                | {"keep": given["keep"]}
-                | own
-            )
-        own = {k: x for k, x in own.items() if not (k in ("data", *_BUDGETS) and x is None)}
-        for name in self._lacking.keys() - own.keys():
+        last = self.args
+        if last is None or not self._is_open or args.budgets:
+            return args
+        for name in self._lacking.keys() - args.given:
             raise ValueError(self._lacking[name])
-        if own.get("data", last["data"]) is not last["data"] and (at := live.value.position):
+        if "data" in args.given and args.data is not last.data and (at := live.value.position):
             live.update(position=at._replace(restored=True))  # it is the same data, mended
-        return last | own
+        return args.over(last)
 
-    def begin(self, arguments: dict[str, Any], last_step: int | None) -> None:
-        self._lacking = {}
-        self.arguments, self._is_open = (
-            arguments
-            | {
-                "steps": None,
-                "max_steps": last_step,
-                "background": False,
-                "turn": None,
-                "halt": None,
-            },
-            True,
-        )
+    def begin(self, args: FitArgs, options: FitOptions) -> None:
+        skip = (*options.schedule.skipped, *[changes.NON_FINITE] * options.guard)
+        total = options.schedule.last_step
+        self.args = replace(args, steps=None, max_steps=total, skip=skip, background=False)
+        self._lacking, self._is_open = {}, True
 
     def finish(self) -> None:
         self._is_open = False
 
-    def inherit(self, last: dict[str, Any], lacking: dict[str, str]) -> None:
+    def inherit(self, args: FitArgs, lacking: dict[str, str]) -> None:
         """A fork takes up its parent's last fit, however that has ended."""
-        self.begin(last | {"profile": None}, last["max_steps"])
-        self._lacking = lacking
+        self.args, self._lacking, self._is_open = replace(args, profile=None), lacking, True

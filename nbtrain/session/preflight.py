@@ -1,6 +1,7 @@
 """Before the first update: read one batch of everything, and trace the user's functions."""
 
 from nbtrain._checks import notice
+from nbtrain.engine import errors
 from nbtrain.engine.batch_nodes import column_orders
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
@@ -24,16 +25,14 @@ def preflight(
         program = executor.programs.trace(step, spec)
         return [*program.means, *(k for k, one in program.tensors.items() if one.reduce == "each")]
 
-    def evaluation_names(feed: Feed) -> list[str]:
-        return names(steps.eval, feed) or []
-
     with handle.failing_early():
         executor.live.pull()
         _take_column_orders(executor.live, options.feed)
         if executor.live.value.lr_scale != 1:  # it may come from a checkpoint
             scaling.check(executor.live.value.graph, executor.live.mesh)
         train = names(steps.train, options.feed)
-        sets = {name: evaluation_names(feed) for name, feed in options.eval_feeds.items()}
+        with errors.arising_in(errors.EVALUATION):
+            sets = {key: names(steps.eval, feed) or [] for key, feed in options.eval_feeds.items()}
     outline = Outline(train, sets, options.summarize is not None)
     for callback in callbacks:
         if isinstance(callback, Builtin):

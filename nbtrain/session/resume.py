@@ -59,10 +59,6 @@ def find_resumable(
     return None if found is None else Resumable(locations.at(found[0]), *found[1:])
 
 
-def resumable_in(spec: RunSpec, folder: Folder) -> Resumable | None:
-    return find_resumable(spec, RunSource.open(folder), check_config=True)
-
-
 def _reminder(made: list[changes.Change], checkpoint: Metadata | None) -> str:
     step, own = (
         (checkpoint.step, dict(changes.loads(checkpoint.changes))) if checkpoint else (0, {})

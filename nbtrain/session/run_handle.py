@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from nbtrain._checks import notice, step_number
@@ -14,6 +15,7 @@ from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import hosts
 from nbtrain.engine.data.position import TrainingFeeds
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState, without_zeros
 from nbtrain.engine.state import TrainState
 from nbtrain.events import Evaluation
@@ -154,6 +156,25 @@ class RunHandle:
         self.writer.report(lr_scale=self._live.value.lr_scale)
         self.writer.note_changes(self._live.value.counts.step, self._live.value.changes)
 
+    def save(self, *, in_a_fit: bool, only_if_finite: bool) -> Path | str:
+        self._live.pull()
+        if only_if_finite:
+            self.check_finite("they are not saved")
+        self.take_up()
+        return self.checkpoints.save_now(self._live.value, in_a_fit=in_a_fit)
+
+    def check_finite(self, consequence: str) -> None:
+        self._live.pull()
+        if names := non_finite_weights(self._live.value):
+            message = (
+                f"The weights are not finite ({', '.join(names[:3])}), so {consequence}. "
+                "trainer.fork() goes back to the last good step, and trainer.explain() tells why."
+            )
+            for stored in self.checkpoints.stored()[-1:]:
+                step = stored.metadata.step
+                message += f" trainer.restore() goes back to the checkpoint at step {step}."
+            raise FloatingPointError(message)
+
     def restore(self, which: object) -> None:
         if self._source is None:
             raise FileNotFoundError("There is no checkpoint yet: this Trainer has not trained.")
@@ -226,7 +247,7 @@ class RunHandle:
             self._name_the_checkpoint()
             if abandoning.is_under_way(writer.manifest()):
                 self.go_on()
-        if writer.rewound_to is not None or self._is_behind():
+        if writer.rewound_to is not None or self._forced_config or self._is_behind():
             abandoning.remember(writer)
         if self._forced_config:
             writer.set_fields(config=self._forced_config, first_config=None)

@@ -1,19 +1,22 @@
-"""Members that take turns, each with the bits that it has alone."""
+"""A sweep equals the plain loop over its configs."""
 
+import contextlib
+import gc
 import json
 import os
 import signal
 import threading
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import nbtrain
-from nbtrain.api import member, sweep_driver
 from nbtrain.cli import main
 from tests import jobs
 from tests.support import output_of, script
@@ -21,11 +24,6 @@ from tests.support import output_of, script
 DATA, HELD_OUT = nbtrain.Arrays(jobs.rows(40), 16, shuffle=True), [jobs.rows(16, seed=1)]
 GRID = {"lr": [0.3, 0.001], "seed": [0, 1]}
 LOWEST = ("eval/loss", "min")
-
-
-@pytest.fixture(autouse=True)
-def _short_turns(monkeypatch):
-    monkeypatch.setattr(member, "TURN_SECONDS", 1e-9)
 
 
 def make(lr, seed, **options):
@@ -53,7 +51,7 @@ def assert_as_alone(runs):
             jobs.assert_same_bits(getattr(model, name), getattr(alone.model, name))
 
 
-def test_members_take_turns_compile_once_and_have_their_own_bits(compilations):
+def test_members_compile_once_and_have_their_own_bits(compilations):
     order = []
 
     def note(trainer, event):
@@ -65,8 +63,7 @@ def test_members_take_turns_compile_once_and_have_their_own_bits(compilations):
     assert [run.name for run in runs] == [
         f"grid-lr={lr},seed={seed}" for lr in GRID["lr"] for seed in (0, 1)
     ]
-    assert order.index(runs[-1].name) < order[::-1].index(runs[0].name) + len(order) // 2
-    assert runs[0].name in order[order.index(runs[-1].name) :]
+    assert order == sorted(order, key=[run.name for run in runs].index)
     assert {(run.status, run.step) for run in runs} == {("finished", 9)}
     assert [run.path for run in nbtrain.runs("runs/grid")] == [run.path for run in runs]
     assert_as_alone(runs)
@@ -78,9 +75,7 @@ def test_each_shape_compiles_once(compilations):
     assert compilations.count("jit(_chunk)") == 2
 
 
-@pytest.mark.parametrize("at_once", [32, 1])
-def test_pruning_halves_the_field_and_changes_no_bit(monkeypatch, at_once):
-    monkeypatch.setattr(sweep_driver, "MAX_AT_ONCE", at_once)
+def test_pruning_halves_the_field_and_changes_no_bit():
     runs = nbtrain.sweep(make, GRID, DATA, epochs=8, eval_data=HELD_OUT, prune=LOWEST)
     assert sorted((run.step, run.status) for run in runs) == [
         *[(6, "stopped")] * 2,
@@ -97,7 +92,6 @@ def test_a_killed_sweep_goes_on_to_the_same_bits():
     code = """
         import os, nbtrain
         from tests.api.test_sweep import *
-        member.TURN_SECONDS = 1e-9
         def kill(trainer, event):
             if trainer.step == 10:
                 os.kill(os.getpid(), 9)
@@ -149,7 +143,7 @@ def test_a_stop_ends_all_and_a_resume_goes_on(how, capsys):
     except KeyboardInterrupt:
         assert how == "interrupt"
     assert "name='lines', resume=True" in capsys.readouterr().out
-    assert [(run.status, run.step < 30) for run in nbtrain.runs()] == [("stopped", True)] * 2
+    assert [(run.status, run.step < 30) for run in nbtrain.runs()] == [("stopped", True)]
     assert nbtrain.sweep(make_line, grid, ONES, **options).table().step.tolist() == [30, 30]
 
 
@@ -183,7 +177,7 @@ def test_a_sweep_at_a_url_resumes(tmp_path):
         (make_line, {"lr": [1]}, {"epochs": 1}, "exactly one budget"),
         (make_line, {"lr": [1]}, {"eval_data": iter(ONES)}, "Have make build one for each"),
         (make_line, {"lr": [1]}, {"prune": "loss"}, '"min" or "max"'),
-        (lambda lr: make_line(1 / lr), {"lr": [1, 0]}, {}, "division by zero"),
+        (lambda lr: make_line(1 / lr), {"lr": [0, 1]}, {}, "division by zero"),
         (lambda lr: None, {"lr": [1]}, {}, "make must return a Trainer"),
     ],
 )
@@ -196,11 +190,11 @@ def test_mistakes_are_found_before_any_training(maker, configs, options, message
 TARGET = 0.0
 
 
-@pytest.mark.parametrize(("at_once", "prune"), [(32, None), (2, None), (32, ("loss", "min"))])
-@pytest.mark.parametrize("holder", ["global", "closure", "object", "dict", "class"])
-def test_what_make_sets_outside_is_each_members_own(holder, at_once, prune, monkeypatch, capsys):
-    monkeypatch.setattr(sweep_driver, "MAX_AT_ONCE", at_once)
+@pytest.mark.parametrize("prune", [None, ("loss", "min")])
+@pytest.mark.parametrize("holder", ["global", "closure", "object", "dict", "class", "array"])
+def test_what_make_sets_outside_is_each_members_own(holder, prune, monkeypatch):
     monkeypatch.setitem(globals(), "TARGET", 0.0)
+    array = np.zeros(1, np.float32)
     cell, settings, table = 0.0, types.SimpleNamespace(x=0.0), {"inner": {"x": 0.0}}
 
     class Settings:
@@ -208,7 +202,7 @@ def test_what_make_sets_outside_is_each_members_own(holder, at_once, prune, monk
 
     def loss_fn(model, batch):
         return 0 * model["w"] + batch * (
-            TARGET + cell + settings.x + table["inner"]["x"] + Settings.x
+            TARGET + cell + settings.x + table["inner"]["x"] + Settings.x + array
         )
 
     def configure(x):
@@ -218,6 +212,8 @@ def test_what_make_sets_outside_is_each_members_own(holder, at_once, prune, monk
             TARGET = x
         elif holder == "closure":
             cell = x
+        elif holder == "array":
+            array[:] = x
         elif holder == "dict":
             table["inner"].update(x=x)
         else:
@@ -229,7 +225,6 @@ def test_what_make_sets_outside_is_each_members_own(holder, at_once, prune, monk
 
     runs = nbtrain.sweep(make, {"x": [0.0, 2.0], "seed": [0, 1]}, ONES, epochs=2, prune=prune)
     assert [set(run.history()["loss"]) for run in runs] == [{0}, {0}, {2}, {2}]
-    assert "".join(capsys.readouterr()).count("one after another") == 1
 
 
 def test_a_resume_knows_members_by_their_settings():
@@ -244,3 +239,106 @@ def test_a_resume_knows_members_by_their_settings():
     assert [run.config["act"] for run in again] == ["relu", "relu6"]
     assert again[0].path == first[0].path and len(nbtrain.runs()) == 4
     assert len(nbtrain.runs(config={"act": jax.nn.relu})) == 1
+
+
+class Kill(BaseException):
+    """Ends a sweep in `make`, between two members, where nothing is saved for it."""
+
+
+SCALE = np.ones(1, np.float32)
+
+
+def make_scaled(scale, seed, **options):
+    def loss_fn(model, batch, key):
+        return (SCALE * model["w"] - batch + jax.random.normal(key, batch.shape) / 9) ** 2
+
+    SCALE[:] = scale
+    weights, optimizer = {"w": jnp.zeros(())}, optax.adam(0.1)
+    return nbtrain.Trainer(weights, optimizer, loss_fn, seed=seed, mesh=jobs.mesh(1), **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_sweep_equals_the_plain_loop_across_pruning_and_kills(seed):
+    def dying(**config):
+        if next(calls) in kills:
+            raise Kill
+        return make_scaled(**config)
+
+    rng, calls = np.random.default_rng(seed), iter(range(100))
+    kills, steps = set(rng.choice(7, 3).tolist()), int(rng.integers(8, 30))
+    grid = {"scale": rng.uniform(0.2, 3, 2).round(2).tolist(), "seed": [0, 1]}
+    options = {"save_every": [None, False][seed // 2], "prune": [None, LOWEST][seed % 2]}
+    for _ in range(4):
+        with contextlib.suppress(Kill):
+            runs = nbtrain.sweep(
+                dying, grid, ONES, steps=steps, eval_data=ONES, resume=True, **options
+            )
+    quarter, half = -(-steps // 4), -(-steps // 2)
+    wanted = [quarter, quarter, half, steps] if options["prune"] else [steps] * 4
+    assert sorted(run.step for run in runs) == wanted and len(nbtrain.runs()) == 4
+    for run in runs:
+        alone = make_scaled(**run.config, dir="alone")
+        alone.fit(ONES, steps=run.step, eval_data=ONES, save_every=False)
+        np.testing.assert_array_equal(run.history("loss"), alone.run.history("loss"), strict=True)
+        assert run.summary["eval/loss"] == alone.run.summary["eval/loss"]
+        assert bool(list(run.path.glob("state/*"))) == (options["save_every"] is None)
+
+
+def test_one_member_lives_at_a_time():
+    def maker(lr):
+        assert all(earlier() is None for earlier in models)
+        models.append(weakref.ref((trainer := make(lr, 0)).model))
+        return trainer
+
+    models = []
+    gc.disable()
+    try:
+        assert len(nbtrain.sweep(maker, {"lr": [0.1, 0.2, 0.3]}, DATA, steps=2)) == len(models) == 3
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_members_may_share_only_what_they_do_not_train(is_frozen):
+    def maker(lr):
+        model = nnx.Sequential(backbone, nnx.Linear(2, 1, rngs=nnx.Rngs(1)))
+        trainable = nnx.PathContains(1) if is_frozen else nnx.Param
+        return nbtrain.Trainer(
+            model, optax.sgd(lr), lambda m, x: m(x)[:, 0] ** 2, trainable=trainable
+        )
+
+    backbone, data = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), [np.ones((8, 2), np.float32)]
+    refused = pytest.raises(ValueError, match=r"share model\.layers\.0\.\w+, .*nnx\.clone")
+    with contextlib.nullcontext() if is_frozen else refused:
+        nbtrain.sweep(maker, {"lr": [0.1, 0.2]}, data, steps=2)
+    assert len(nbtrain.runs()) == 1 + is_frozen
+    assert len({run.history()["loss"][1] for run in nbtrain.runs()}) == 1
+
+
+def test_a_resume_checks_the_config_and_a_members_dir_is_refused():
+    def sweep(**options):
+        maker = lambda seed: make_scaled(1, seed, **options)  # noqa: E731
+        return nbtrain.sweep(maker, {"seed": [0, 1]}, ONES, steps=2, resume=True)
+
+    with pytest.raises(ValueError, match="Pass that dir to sweep"):
+        sweep(dir="elsewhere")
+    sweep(config={"width": 1}, dir="runs")
+    with pytest.raises(ValueError, match=r"width: was 1, is 2\nGive the sweep another name"):
+        sweep(config={"width": 2})
+
+
+def test_members_are_known_by_their_runs_ids(capsys):
+    def maker(lr):
+        if lr == 0.4 and nbtrain.runs().table().step.tolist() == [4] * 3:  # they await a round
+            best, second, _ = nbtrain.runs()
+            best.rename("favourite")
+            second.delete()
+        return make_line(lr)
+
+    options = {"steps": 16, "eval_data": ONES, "prune": LOWEST, "resume": True}
+    grid = {"lr": [0.45, 0.42, 0.01, 0.4]}
+    runs = nbtrain.sweep(maker, grid, ONES, **options)
+    assert [run.step for run in runs] == [16, 4, 8] and runs[0].name == "favourite"
+    assert "sweep-lr=0.42 was deleted" in capsys.readouterr().out
+    runs[1].rename("too slow")
+    assert [run.step for run in nbtrain.sweep(maker, grid, ONES, **options)] == [16, 4, 8]

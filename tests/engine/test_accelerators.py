@@ -74,7 +74,7 @@ def test_all_arrays_share_one_budget(memory):
     trainer = jobs.counter_trainer(loss_fn=mean_of_rows)
     evaluations = {"same": sets[0], "fits": sets[1], "does not": sets[2]}
     run = trainer.fit(sets[0], epochs=2, eval_data=evaluations)
-    feeds = trainer._driver.options.eval_feeds.values()
+    feeds = trainer._session.runner.options.eval_feeds.values()
     assert [isinstance(feed, DeviceFeed) for feed in feeds] == [True, True, False]
     assert [run.summary[f"{name}/loss"] for name in evaluations] == [0, 1, 2]
     for number in 3, 2, 0, 1:
@@ -117,7 +117,7 @@ def test_a_chips_peak_is_known_by_its_whole_name(kind, tera):
 @pytest.mark.parametrize(("rows", "loops"), [(16, False), (1, True)])
 def test_on_a_gpu_large_batches_are_not_run_in_a_loop(rows, loops, calls):
     trainer = jobs.counter_trainer(loss_fn=mean_of_rows)
-    trainer._live.mesh.platform = "gpu"
+    trainer._session.live.mesh.platform = "gpu"
     trainer.fit((batch[:rows] for batch in images(6)), steps=6, steps_per_chunk=6)
     assert (len(calls), jobs.losses(trainer)) == (1 if loops else 6, [*range(6)])
 
@@ -138,10 +138,10 @@ def test_programs_lower_for_a_tpu_without_a_call_of_the_host(options):
     trainer.update(lr_scale=0.5)
     data = nbtrain.Arrays(jobs.rows(64), 32)
     trainer.fit(data, steps=1, eval_data=[jobs.rows(32)], **fitting)
-    programs = list(trainer._driver._executor.programs._programs.values())
+    programs = list(trainer._session.runner.fit.executor.programs._programs.values())
     assert len(programs) == 2 and all(isinstance(one, program.ChunkProgram) for one in programs)
     for one in programs:
-        with jax.set_mesh(trainer._live.mesh.jax_mesh):
+        with jax.set_mesh(trainer._session.live.mesh.jax_mesh):
             traced = jax.jit(one._chunk).trace(*one._inputs())
             text = traced.lower(lowering_platforms=("tpu",)).as_text()
         assert "stablehlo.while" in text

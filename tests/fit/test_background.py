@@ -4,8 +4,10 @@ import random
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -299,8 +301,9 @@ def test_the_end_of_the_process_stops_it_and_saves(end):
         if end == "sigterm":
             child.send_signal(signal.SIGTERM)
         output = child.communicate("\n", timeout=120)[0]
-    assert (child.returncode, output) == (0 if end == "end" else -signal.SIGTERM, "")
     run = nbtrain.Run("runs/run")
+    said = (0, "") if end == "end" else (-signal.SIGTERM, f"nbtrain: stopped at step {run.step:,}")
+    assert (child.returncode, output.partition(", and saved. To go on")[0]) == said
     assert run.status == "stopped" and (run.path / f"state/{run.step}").is_dir()
 
 
@@ -426,3 +429,26 @@ def test_a_divergence_after_an_order_names_it_and_offers_the_earlier_rate():
     warning = caught.pop(UserWarning)
     assert re.search(r"fork\(50, .*lr_scale=1.0\)", str(warning.message))
     assert warning.filename == "<nbtrain>"
+
+
+def test_calls_in_a_row_leave_the_fit_room_to_train_and_to_stop():
+    def call():
+        for _ in range(6):
+            trainer.save()
+            steps.append(trainer.step)
+
+    trainer, steps = jobs.counter_trainer(), []
+    trainer.fit(jobs.numbered(9), steps=10**9, steps_per_chunk=1, background=True)
+    threads = [threading.Thread(target=call) for _ in range(2)]
+    for method in threading.Thread.start, threading.Thread.join:
+        list(map(method, threads))
+    trainer.stop()
+    assert trainer.wait(60).status == "stopped" and len(set(steps)) >= 5
+
+
+def test_a_half_imported_library_does_not_end_a_fit(monkeypatch):
+    trainer = jobs.counter_trainer()
+    for name in "pandas", "torch", "equinox":
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    trainer.fit(lambda: iter(jobs.numbered(3)), steps=5, background=True, save_every=False)
+    assert trainer.wait(60).status == "finished"

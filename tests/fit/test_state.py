@@ -1,6 +1,7 @@
 """The state is one value, and the loop needs no Trainer and no run to move it on."""
 
 import gc
+import inspect
 import types
 
 import jax
@@ -19,15 +20,12 @@ from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models.nnx_model import NnxAdapter
 from nbtrain.engine.models.nnx_optimizer import make_optimizer
 from nbtrain.engine.step.steps import EvalStep, Steps, TrainStep, UserFunction
-from nbtrain.fit.commands import CommandQueue, Fail, Save, Stop
-from nbtrain.fit.loop import Loop
+from nbtrain.fit.args import FitArgs
+from nbtrain.fit.hooks import Hooks
+from nbtrain.fit.loop import Fit
 from nbtrain.fit.options import FitOptions
-from nbtrain.fit.reports import ReadyToSave
 from nbtrain.fit.schedule import ChunkSizer, Schedule, Sizers
-from nbtrain.session.run_handle import RunHandle
-from nbtrain.session.runners.driver import FitDriver
 from nbtrain.tracking.format import metadata
-from nbtrain.tracking.write.writer import RunWriter
 from tests import jobs
 from tests.support import files
 
@@ -39,7 +37,7 @@ def live_state(model, optimizer, devices=1, seed=0):
     )
 
 
-def loop_over(live, loss_fn, data, last_step, commands=None, **options):
+def loop_over(live, loss_fn, data, last_step, hooks=None, **options):
     function = UserFunction(loss_fn, "loss_fn")
     options = FitOptions(
         Steps(TrainStep(function), EvalStep(function)),
@@ -47,12 +45,7 @@ def loop_over(live, loss_fn, data, last_step, commands=None, **options):
         feed=TrainingFeeds(live).find(data),
         **options,
     )
-    return Loop(
-        Executor(live),
-        options,
-        CommandQueue() if commands is None else commands,
-        Sizers(ChunkSizer),
-    )
+    return Fit(Executor(live), options, Sizers(ChunkSizer), hooks)
 
 
 def test_a_checkpoint_is_read_into_a_state_and_advanced_to_the_recorded_bits(tmp_path):
@@ -80,37 +73,43 @@ def test_a_checkpoint_is_read_into_a_state_and_advanced_to_the_recorded_bits(tmp
 
 
 @pytest.mark.parametrize(
-    ("command", "saves", "end"),
-    [
-        (Save(), [4], (9, "finished")),
-        (Stop(), [], (4, "stopped")),
-        (Fail(KeyError()), [], (4, "failed")),
-    ],
+    ("wish", "saves", "end"),
+    [("save", [4], (9, "finished")), ("stop", [], (4, "stopped")), ("fail", [], (4, "failed"))],
 )
-def test_the_loop_takes_commands_between_chunks(command, saves, end):
-    live, commands, ready = live_state(jobs.Counter(), optax.sgd(1.0)), CommandQueue(), []
-    loop = loop_over(
-        live, jobs.echo, jobs.numbered(9), 9, commands, steps_per_chunk=2, synchronous=True
+def test_a_fit_saves_stops_and_fails_between_chunks(wish, saves, end):
+    class Saver(Hooks):
+        def save(self):
+            saved.append(live.value.counts.step)
+
+    live, saved = live_state(jobs.Counter(), optax.sgd(1.0)), []
+    fit = loop_over(
+        live, jobs.echo, jobs.numbered(9), 9, Saver(), steps_per_chunk=2, synchronous=True
     )
-    for report in loop.run():
-        if isinstance(report, events.Chunk) and report.step == 4:
-            commands.append(command)
-        elif isinstance(report, ReadyToSave):
-            ready.append(live.value.counts.step)
-    assert (ready, (report.step, report.status)) == (saves, end)
+    for event in fit.run():
+        if isinstance(event, events.Chunk) and event.step == 4:
+            with fit.status:
+                assert wish != "fail"
+                setattr(fit.status, wish, True)
+    assert (saved, (live.value.counts.step, fit.outcome())) == (saves, end)
 
 
-def test_the_loop_holds_nothing_that_is_above_it():
-    def look(trainer):
-        waiting, seen = [trainer._driver._loop], set()
-        while waiting:
-            if id(thing := waiting.pop()) not in seen and not isinstance(thing, opaque):
-                seen.add(id(thing))
-                found.add(type(thing))
-                waiting += gc.get_referents(thing)
+def test_fit_args_tell_a_default_from_one_that_was_given():
+    parameters = list(inspect.signature(nbtrain.Trainer.fit).parameters.values())[1:]
+    assert all(repr(getattr(FitArgs(), x.name)) == repr(x.default) for x in parameters)
+    assert FitArgs.of(**{x.name: x.default for x in parameters}).given == {"background"}
+    earlier = FitArgs.of(epochs=2, stop_on_nan=False, keep=5)
+    merged = FitArgs.of(steps=1, stop_on_nan=True).over(earlier)
+    assert (merged.budgets, merged.stop_on_nan, merged.keep) == (["steps"], True, 5)
 
-    found, opaque = set(), (type, types.ModuleType, types.FunctionType)
-    jobs.counter_trainer().fit(jobs.numbered(3), steps=2, callbacks=[nbtrain.Every(1, look)])
-    assert Executor in found
-    above = nbtrain.Trainer, nbtrain.Every, FitDriver, RunHandle, RunWriter
-    assert [kind for kind in found if issubclass(kind, above)] == []
+
+def test_a_session_holds_no_trainer_between_fits():
+    trainer = jobs.counter_trainer()
+    trainer.fit(jobs.numbered(3), steps=2, callbacks=[nbtrain.Every(1, lambda trainer: None)])
+    waiting, seen, found = [trainer._session], set(), set()
+    opaque = type, types.ModuleType, types.FunctionType
+    while waiting:
+        if id(thing := waiting.pop()) not in seen and not isinstance(thing, opaque):
+            seen.add(id(thing))
+            found.add(type(thing))
+            waiting += gc.get_referents(thing)
+    assert Executor in found and nbtrain.Trainer not in found

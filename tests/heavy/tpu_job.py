@@ -67,7 +67,7 @@ if __name__ == "__main__":
     for job, (model, loss_fn, data, options) in jobs.items():
         trainer = nbtrain.Trainer(model(), optax.adam(1e-3), loss_fn, mesh=mesh, **options)
         if job == "guard":  # as under fit(skip="non-finite")
-            trainer._executor = functools.partial(trainer._executor, guard=True)
+            trainer._session.executor = functools.partial(trainer._session.executor, guard=True)
         arrays = nbtrain.Arrays(data, rows, shuffle=True)
         report = trainer.dry_run(list(arrays) if job == "host-fed" else arrays)
         transfers = ("outfeed(", "infeed(", "is_host_transfer=true", "callback", "MoveToHost")
@@ -78,7 +78,7 @@ if __name__ == "__main__":
                 word for word in transfers if word in report.hlo.split("StackFrames")[-1]
             ],
             "collectives": report.collectives,
-            "data MiB": round(arrays._whole.device_bytes(trainer._live.mesh) / 2**20),
+            "data MiB": round(arrays._whole.device_bytes(trainer._session.live.mesh) / 2**20),
             "MiB": round(report.memory_per_device / 2**20),
         }
     print("RESULT", json.dumps(found), jax.__version__)

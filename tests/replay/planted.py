@@ -55,8 +55,8 @@ def trainer(devices=1, **options):
 
 def arrays(trainer):
     """All of its state that lies on the devices."""
-    trainer._live.pull()
-    return [np.asarray(storable(leaf)) for leaf in trainer._live.value.leaves]
+    trainer._session.live.pull()
+    return [np.asarray(storable(leaf)) for leaf in trainer._session.live.value.leaves]
 
 
 def lines_of(text):

@@ -217,7 +217,7 @@ def test_the_kept_states_are_spread_evenly_and_within_their_budget(monkeypatch):
     (trainer := jobs.net_trainer()).fit(DATA, steps=400, callbacks=[nbtrain.Every(2, id)])
     assert kept(trainer)[0] == 0 and len(kept(trainer)) == 25
     assert max(np.diff([*kept(trainer), 400])) <= 400 / 8
-    monkeypatch.setattr(kept_states, "MAX_BYTES", 5 * kept_states.size(trainer._live.value))
+    monkeypatch.setattr(kept_states, "MAX_BYTES", 5 * kept_states.size(trainer._session.live.value))
     trainer.fit(DATA, steps=50, callbacks=[nbtrain.Every(2, id)])
     assert len(kept(trainer)) == 5
     flip_a_bit(max(trainer.run.path.glob("replay/*")), 0.3)

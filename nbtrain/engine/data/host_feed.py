@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from nbtrain._checks import warn
+from nbtrain.engine import errors
 from nbtrain.engine.data import epochs, sources
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.batches import Columns
@@ -236,4 +237,5 @@ class HostFeed(Feed):
         if error is not None:
             if not self.one_shot:  # a generator that raised is dead: the next fit opens it anew
                 self._iterator = None
-            raise error
+            with errors.arising_in(errors.DATA):
+                raise error

@@ -5,11 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 
-COMPILING, PAUSED, WAITING, PROFILING = _STILL = "compiling", "paused", "waiting", "profiling"
+COMPILING, PAUSED, PROFILING = _STILL = "compiling", "paused", "profiling"
 
 
 class Clock:
-    """Seconds, which stand still for a compilation, an order, a turn or the profiler's files."""
+    """Seconds, which stand still for a compilation, a pause or the profiler's files."""
 
     def __init__(self) -> None:
         self.spent: defaultdict[str, float] = defaultdict(float)

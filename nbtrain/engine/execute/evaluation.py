@@ -1,13 +1,14 @@
 """A pass over data that changes nothing, and its metrics or its outputs."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from nbtrain.engine import errors
 from nbtrain.engine.data.feed import Feed
-from nbtrain.engine.execute.executor import Executor, Phase
+from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.results import Dispatch, add_tensors, join_batches, read
 from nbtrain.engine.state import Counts, MetricAccumulator
 from nbtrain.engine.step.steps import PredictStep, Step
@@ -16,28 +17,26 @@ from nbtrain.events import Evaluation
 Summarize = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
-def dispatch_pass(
-    executor: Executor, step: Step, feed: Feed, limit: int | None, into: list[Dispatch]
-) -> Iterator[Phase]:
+@errors.arising_in(errors.EVALUATION)
+def dispatch_pass(executor: Executor, step: Step, feed: Feed, limit: int | None) -> list[Dispatch]:
     """Dispatch one pass, or its first batches. Every pass starts at the data's beginning."""
     carry: dict[str, Any] = {}
-    limit = limit or sys.maxsize
+    dispatches, limit = [], limit or sys.maxsize
     try:
         while feed.index < limit and (batches := feed.peek(limit - feed.index)) is not None:
-            into.append((yield from executor.run(step, feed, batches, carry)))
+            dispatches.append(executor.run(step, feed, batches, carry))
     finally:
         feed.seek(0, 0)
+    return dispatches
 
 
 def run_pass(
     executor: Executor, step: Step, feed: Feed, limit: int | None = None
 ) -> list[Dispatch]:
-    """The same, outside a fit, where nobody listens."""
+    """Dispatch a pass outside a fit, on the model as the user has left it."""
     executor.live.mesh.check_runnable()
     executor.live.pull()
-    dispatches: list[Dispatch] = []
-    list(dispatch_pass(executor, step, feed, limit, dispatches))
-    return dispatches
+    return dispatch_pass(executor, step, feed, limit)
 
 
 def predict(executor: Executor, step: PredictStep, feed: Feed) -> Any:
@@ -47,6 +46,7 @@ def predict(executor: Executor, step: PredictStep, feed: Feed) -> Any:
 
 
 @np.errstate(all="ignore")
+@errors.arising_in(errors.EVALUATION)
 def read_pass(
     dispatches: list[Dispatch], name: str, at: Counts, summarize: Summarize | None, scheduled: bool
 ) -> Evaluation:

@@ -1,9 +1,8 @@
 """Dispatching programs on the live state, with only a few in flight."""
 
-import contextlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,14 +20,8 @@ from nbtrain.engine.step.steps import Step
 _IN_FLIGHT = 28  # JAX itself makes the host wait at 32
 
 
-class Phase(NamedTuple):
-    """What the host now waits for, as the dashboard says it. None ends "compiling"."""
-
-    name: str | None
-
-
 class Executor:
-    """It serves one call, such as a fit or an evaluation. `guard` skips what is not finite."""
+    """Runs the programs of one call, such as a fit. `guard` skips the steps that are not finite."""
 
     def __init__(
         self, live: LiveState, earlier: EarlierCalls | None = None, *, guard: bool = False
@@ -37,6 +30,7 @@ class Executor:
         self.programs = ProgramSet(live, earlier or EarlierCalls(), guard)
         self.marks_steps = False  # for a profile: each is a dispatch of its own, with its number
         self.trained: dict[ChunkProgram, int] = {}  # the programs that have, and their first steps
+        self.on_phase: Callable[[str | None], None] | None = None  # COMPILING, and None after it
         self._lr_scale: tuple[float, jax.Array] | None = None
         self._in_flight: deque[Dispatch] = deque()
         # Virtual CPU devices share a few threads, and a longer queue deadlocks their collectives.
@@ -46,24 +40,15 @@ class Executor:
     def is_idle(self) -> bool:
         return not self._in_flight or self._in_flight[-1].is_ready()
 
-    @contextlib.contextmanager
-    def expecting(self, upcoming: Iterable[tuple[Step, BatchSpec]]) -> Iterator[None]:
-        try:
-            with self.clock.spending(COMPILING):
-                self.programs.begin_fit(upcoming)
-            yield
-        finally:
-            self.programs.end_fit()
-
     def run(
         self, step: Step, feed: Feed, batches: BatchSlice, carry: dict[str, Any], skip: bool = False
-    ) -> Generator[Phase, None, Dispatch]:
+    ) -> Dispatch:
         """Dispatch as many of the batches as one program takes, and move the feed on past them.
 
         `carry` holds the tensors that are summed on the device, and is updated. With `skip`, the
         program runs on copies, of which only the random streams are kept.
         """
-        program = yield from self.prepare(step, batches.spec)
+        program = self.prepare(step, batches.spec)
         if self.marks_steps and step.training:
             number = self.live.value.counts.step + 1
             with jax.profiler.StepTraceAnnotation("train", step_num=number):
@@ -74,14 +59,15 @@ class Executor:
         feed.advance(dispatch.count)
         return dispatch
 
-    def prepare(self, step: Step, spec: BatchSpec) -> Generator[Phase, None, ChunkProgram]:
+    def prepare(self, step: Step, spec: BatchSpec) -> ChunkProgram:
         program = self.programs.find(step, spec)
         if program is None or not program.compiled:
+            tell = self.on_phase or (lambda name: None)
             with self.clock.spending(COMPILING):
-                yield Phase("compiling")
+                tell(COMPILING)
                 program = self.programs.trace(step, spec)
                 self.programs.compile(step, program)
-                yield Phase(None)
+                tell(None)
         return program
 
     def dispatch(

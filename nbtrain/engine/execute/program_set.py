@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbtrain._checks import warn
+from nbtrain.engine import errors
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute.cache import Executable
 from nbtrain.engine.execute.program import ChunkProgram
@@ -112,7 +113,8 @@ class ProgramSet:
     def _trace(self, step: Step, spec: BatchSpec) -> ChunkProgram:
         live = self._live
         live.push()  # the function may close over the user's model
-        program = interruptible(ChunkProgram, step, live.value, spec, live.mesh, self._guard)
+        with errors.arising_in(errors.TRACE):
+            program = interruptible(ChunkProgram, step, live.value, spec, live.mesh, self._guard)
         if program.step.consts:
             live.assign(live.value)  # so none of them is donated
         return program

@@ -137,6 +137,10 @@ class ModelAdapter(abc.ABC):
         """The user has assigned to the Trainer's `model` or `state`."""
         setattr(self, name, tree)
 
+    def variables(self) -> dict[str, Any]:
+        """The mutable objects that hold the model's arrays, by name. A pytree has none."""
+        return {}
+
     @abc.abstractmethod
     def select_weights(self, only: Any, stored: Container[str] = ()) -> Weights:
         """Those that the filter `only` picks. `stored` are the names that a source offers."""

@@ -148,6 +148,10 @@ class NnxAdapter(ModelAdapter):
     def write(self, leaves: Sequence[Any]) -> None:
         nnx.update(self._root, self._structure[1].unflatten(leaves))
 
+    def variables(self) -> dict[str, Any]:
+        nodes = nnx.iter_graph({"model": self.model})
+        return {".".join(map(str, path)): node for path, node in nodes if is_variable(node)}
+
     def select_weights(self, only: Any, stored: Container[str] = ()) -> Weights:
         tree = nnx.state(self.model, nnx.All(... if only is None else only, _WEIGHTS))
         if not jax.tree.leaves(tree):

@@ -11,18 +11,19 @@ from typing import Any
 
 from nbtrain.engine import interrupts
 from nbtrain.session.runners import signals
-from nbtrain.session.runners.driver import FitDriver
+from nbtrain.session.runners.runner import Runner
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class SideThread:
-    """It holds the baton, except in the user's code. Whoever takes it then ends its work there."""
+    """Reads for the fit, which waits meanwhile. If a loader hangs past a stop, the thread is left
+    behind in it, and the next read gets a new one."""
 
-    def __init__(self, driver: FitDriver, contexts: Sequence[Context]) -> None:
-        self._driver, self._contexts = driver, contexts
+    def __init__(self, runner: Runner, contexts: Sequence[Context]) -> None:
+        self._runner, self._contexts = runner, contexts
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._baton: Any = None
+        self._reader: interrupts.SideReader | None = None
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -33,31 +34,32 @@ class SideThread:
             self._jobs.put(None)
 
     def _call(self, function: Callable[..., None], *args: Any) -> None:
-        if self._baton is None:
-            self._baton, self._jobs = threading.Lock(), queue.SimpleQueue()
-            self._baton.acquire()
-            own = self._work, self._baton, self._jobs
-            run = contextvars.copy_context().run
+        if (reader := self._reader) is None or reader.is_abandoned:
+            self._jobs.put(None)
+            reader = self._reader = interrupts.SideReader()
+            self._jobs = queue.SimpleQueue()
+            run, own = contextvars.copy_context().run, (self._work, reader, self._jobs)
             threading.Thread(target=run, args=own, name="nbtrain-loader", daemon=True).start()
         done, calm = futures.Future[None](), time.monotonic()
         self._jobs.put((done, function, args))
         try:
             while not futures.wait([done], 0.1).done:
-                calm = calm if self._driver.is_stopping else time.monotonic()
-                if time.monotonic() - calm > signals.GRACE_SECONDS and self._baton.acquire(False):
-                    self._baton = None
-                    raise interrupts.StalledError
+                calm = calm if self._runner.status.stop else time.monotonic()
+                if time.monotonic() - calm > signals.GRACE_SECONDS:
+                    reader.is_abandoned = True  # first, so that it is seen on the way out
+                    if reader.is_in_users_code:
+                        raise interrupts.StalledError
             done.result()
         finally:
-            self._driver.turns.hand_over(threading.get_ident())
+            self._runner.mailbox.fits_thread = threading.get_ident()
 
-    def _work(self, baton: Any, jobs: queue.SimpleQueue[Any]) -> None:
-        interrupts.allowed.baton = baton
+    def _work(self, reader: interrupts.SideReader, jobs: queue.SimpleQueue[Any]) -> None:
+        interrupts.allowed.reader = reader
         with contextlib.ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context())
             for done, function, args in iter(jobs.get, None):
-                self._driver.turns.hand_over(threading.get_ident())
+                self._runner.mailbox.fits_thread = threading.get_ident()
                 try:
                     done.set_result(function(*args))
                 except BaseException as error:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from nbtrain.tracking.format import orders
 from nbtrain.tracking.format.manifest import STOP_FILE, NewerFormatError
@@ -23,6 +23,8 @@ class SweepState:
     created: float = 0.0
     rounds: int = 0  # of pruning, which are over
     dropped: list[str] = field(default_factory=list)  # pruned, or stopped one by one
+    runs: dict[str, str] = field(default_factory=dict)  # the id of each member's run
+    temporary: dict[str, list[int]] = field(default_factory=dict)  # the steps of such checkpoints
 
 
 class SweepFolder:
@@ -61,7 +63,7 @@ def request_stop(folder: Folder) -> None:
 
 
 def _dumps(state: SweepState) -> bytes:
-    return json.dumps({"format": FORMAT, **asdict(state)}).encode()
+    return json.dumps({"format": FORMAT, **vars(state)}).encode()
 
 
 def _read(folder: Folder) -> SweepState | None:
@@ -70,8 +72,14 @@ def _read(folder: Folder) -> SweepState | None:
     try:
         own = json.loads(data)
         if own["format"] <= FORMAT:
-            dropped = list(map(str, own["dropped"]))
-            return SweepState(str(own["name"]), float(own["created"]), int(own["rounds"]), dropped)
+            return SweepState(
+                str(own["name"]),
+                float(own["created"]),
+                int(own["rounds"]),
+                list(map(str, own["dropped"])),
+                dict(own.get("runs", {})),
+                dict(own.get("temporary", {})),
+            )
     except (ValueError, KeyError, TypeError):
         raise OSError(
             f"{folder.path(FILE)} is damaged, so that sweep cannot be resumed. Its runs are whole."

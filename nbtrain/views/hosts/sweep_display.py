@@ -1,6 +1,7 @@
-"""Shows a sweep's members as one comparison, while they take turns."""
+"""Shows a sweep's members as one comparison, while one after another trains."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from nbtrain._checks import warn
@@ -15,17 +16,17 @@ _TIME_SHARE = 0.03
 
 
 class SweepDisplay:
-    """It draws between turns, for a small share of the time, and never fails the sweep."""
+    """Draws for a small share of the time, and never fails the sweep."""
 
-    def __init__(self, mode: str, count: int) -> None:
-        self._mode, self._count = mode, count
+    def __init__(self, mode: str, count: int, sources: Callable[[], list[RunSource]]) -> None:
+        self._mode, self._count, self._sources = mode, count, sources
         self._view_model = ViewModel([], compare=True)
         self._over: set[str] = set()
         self._moved: set[str] = set()
         self._output: Any = None
         self._next = time.monotonic() + (mode == "text")
 
-    def show(self, sources: list[RunSource], moved: RunSource, *, is_over: bool) -> None:
+    def show(self, moved: RunSource, *, is_over: bool = False) -> None:
         self._moved.add(location := moved.folder.location)
         (self._over.add if is_over else self._over.discard)(location)
         if self._mode not in ("widget", "text") or (began := time.monotonic()) < self._next:
@@ -34,14 +35,14 @@ class SweepDisplay:
             self._next = began + text.LINE_PERIOD
             return plain.write(f"sweep: {len(self._over):,} of {self._count:,} members have ended")
         try:
-            self._draw(sources)
+            self._draw(self._sources())
         except Exception as error:
             self._mode = "none"
             warn(f"The live display has failed, and the sweep goes on without it: {error!r}")
         self._next = began + max(_FRAME_PERIOD, min(5, (time.monotonic() - began) / _TIME_SHARE))
 
-    def close(self, sources: list[RunSource]) -> None:
-        if self._mode == "none" or not sources:
+    def close(self) -> None:
+        if self._mode == "none" or not (sources := self._sources()):
             return
         view_model = self._view_model
         view_model.follow(sources)

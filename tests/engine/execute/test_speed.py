@@ -123,7 +123,7 @@ def test_a_quick_fit_does_not_make_a_slow_one_read_late(resident):
         return jobs.echo(model, slowly)
 
     trainer = jobs.counter_trainer(loss_fn=loss_fn)
-    trainer._sizers.default_factory = lambda: schedule.ChunkSizer(10**9, 1)
+    trainer._session.sizers.default_factory = lambda: schedule.ChunkSizer(10**9, 1)
     values = np.where(np.arange(60) == 2, np.nan, 1).astype(np.float32)
     data = nbtrain.Arrays(values, 1) if resident else list(values[:, None])
     with pytest.warns(UserWarning, match="diverged at step 3"):

@@ -1,0 +1,105 @@
+"""From the arguments of `Trainer` to the parts of a session. Each part checks its own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flax import nnx
+
+from nbtrain._checks import check_int, notice, one_of
+from nbtrain.api import load
+from nbtrain.api.run import Run
+from nbtrain.engine.live import LiveState
+from nbtrain.engine.mesh import MeshConfig, no_context_mesh
+from nbtrain.engine.models import kinds
+from nbtrain.engine.models.adapter import ModelAdapter
+from nbtrain.engine.step import probes
+from nbtrain.engine.step.steps import CustomStep, EvalStep, Step, Steps, TrainStep, UserFunction
+from nbtrain.session.resume import Resumable, RunSpec, find_resumable
+from nbtrain.session.run_hooks import trained
+from nbtrain.session.runners.background import check_beside
+
+CUSTOM_STEP: Any = object()  # in the optimizer's place
+
+
+def adapter_for(model: Any, optimizer: Any, state: Any) -> ModelAdapter:
+    adapter = kinds.adapter_for(model, state, custom_step=optimizer is CUSTOM_STEP)
+    if optimizer is not CUSTOM_STEP:
+        kinds.check_takes_an_optimizer(model)
+    return adapter
+
+
+def watched(watch: str | Iterable[str]) -> list[str]:
+    names = [watch] if isinstance(watch, str) else list(watch)
+    for name in names:
+        one_of("watch", name, (*probes.WATCHED, "weights"))
+    return names
+
+
+def steps(
+    optimizer: Any,
+    fn: Any,
+    eval_fn: Any,
+    trainable: Any,
+    accumulate: Any,
+    watch: list[str],
+    state: Any,
+) -> Steps:
+    microbatches, has_state = check_int("accumulate", accumulate), state is not None
+    extra = tuple(probe for name, probe in probes.WATCHED.items() if name in watch)
+    if optimizer is not CUSTOM_STEP:
+        function = UserFunction(fn, "loss_fn", has_state)
+        train: Step = TrainStep(function, microbatches, extra_probes=extra)
+    elif microbatches > 1 or trainable is not nnx.Param or "grad_norm" in watch:
+        raise ValueError(
+            'With from_step the gradient is yours, so accumulate, trainable and watch="grad_norm" '
+            "do not apply. Do these in step_fn."
+        )
+    else:
+        train = CustomStep(UserFunction(fn, "step_fn"), extra_probes=extra)
+    scoring = train.function if eval_fn is None else UserFunction(eval_fn, "eval_fn", has_state)
+    return Steps(train, EvalStep(scoring))
+
+
+def find_run(spec: RunSpec, resume: Any, adapter: ModelAdapter) -> Resumable | None:
+    """The run to go on with, if `resume` asks for one and there is one."""
+    chosen = resume._source if isinstance(resume, Run) else None
+    one_of("resume", bool(chosen) or resume, (False, True, "force"))
+    spec.root.check_reachable()
+    check_beside(None if adapter.is_immutable else adapter.model, spec, resumes=bool(resume))
+    return find_resumable(spec, chosen, check_config=resume != "force") if resume else None
+
+
+def mesh_for(adapter: ModelAdapter, mesh: Any, fsdp: bool) -> MeshConfig:
+    if mesh is not None:
+        return MeshConfig(mesh, fsdp)
+    return MeshConfig.implied_by([(x.value, x.annotation) for x in adapter.read(()) or ()], fsdp)
+
+
+def live_state(
+    adapter: ModelAdapter,
+    optimizer: Any,
+    trainable: Any,
+    mesh: MeshConfig,
+    seed: int,
+    warm_start: Any,
+) -> LiveState:
+    # The weights go to their places first, so that neither a warm start nor the optimizer's state
+    # ever lies whole on one device.
+    with no_context_mesh():
+        placed = LiveState(adapter, mesh)
+        if warm_start is not None:
+            load.warm_start(adapter, warm_start)
+            placed.pull()
+    if optimizer is not CUSTOM_STEP:
+        adapter = adapter.with_optimizer(optimizer, trainable, mesh)
+    return LiveState(adapter, mesh, seed)
+
+
+def notice_the_model(adapter: ModelAdapter, *, starts_afresh: bool) -> None:
+    if starts_afresh and trained.get(id(adapter.model)) is adapter.model:
+        notice(
+            "this new run starts from a model that is trained already. To start afresh, build the "
+            "model anew."
+        )
+    if adapter.all_in_eval_mode:
+        notice("the model is in eval mode, and will train so. Call model.train() before Trainer().")

@@ -1,0 +1,60 @@
+"""Telling the user what has ended a fit early, and raising it."""
+
+import signal
+
+from nbtrain._checks import notice
+from nbtrain.engine import hosts
+from nbtrain.session.advice import Advice
+from nbtrain.session.runners import signals
+from nbtrain.session.runners.runner import Runner
+from nbtrain.views.hosts import environment
+
+INTERRUPT = signal.SIGINT
+
+
+def tell(runner: Runner, trainer_name: str | None) -> None:
+    status, handle, outcome = runner.status, runner.hooks.handle, runner.outcome
+    if not (status.signal or status.error or runner.stopped_from_outside):
+        return
+    advice = Advice(trainer_name, runner.options, handle.open().known.name)
+    saved = runner.options.saving.at_end and status.may_save and not handle.save_is_overdue()
+    stopped = f"at step {runner.live.value.counts.step:,}" + (", and saved." if saved else ".")
+    if outcome == "stopped":
+        stopped += f" To go on, {advice.go_on()}"
+    interrupted = status.signal == signal.SIGINT and not runner.has_raised_interrupt
+    if interrupted and status.error is None and environment.kernel() is not None:
+        raise signals.Interrupted(f"Interrupted {stopped}")
+    if outcome == "stopped" and hosts.is_first():
+        notice(f"stopped {stopped}")
+    if status.signal == signal.SIGTERM and not runner.options.background:
+        signal.raise_signal(signal.SIGTERM)
+    if (error := status.error) is not None:
+        if outcome != "failed":
+            note = f"nbtrain: this came after the fit, which is {outcome} {stopped}"
+        else:
+            note = _way_on(runner, advice, error, saved=saved)
+        if note:
+            environment.add_note(error, note)
+        raise error
+    if interrupted:
+        raise KeyboardInterrupt
+
+
+def tell_of_a_sweep(number: int, way_on: str) -> None:
+    """A sweep was stopped, by the signal of this number or else by an order."""
+    if number == signal.SIGINT and environment.kernel() is not None:
+        raise signals.Interrupted(f"The sweep was interrupted. {way_on}")
+    notice(f"the sweep has stopped. {way_on}")
+    if number:
+        signal.raise_signal(number)
+
+
+def _way_on(runner: Runner, advice: Advice, error: BaseException, *, saved: bool) -> str:
+    hooks, state = runner.hooks, runner.live.value
+    if runner.status.device_failed:
+        return advice.after_lost_state(hooks.handle.writer.progress().checkpoint)
+    if hooks.was_lost:
+        return advice.after_recovery(hooks.recorded_step, state.counts.step, saved=saved)
+    if state.counts.step or advice.trainer:
+        return advice.after_failure(error, state, runner.callbacks, saved=saved)
+    return ""

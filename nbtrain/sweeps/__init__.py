@@ -1,0 +1,1 @@
+"""A sweep apart from its Trainers: the configs, and the rounds of pruning."""

@@ -8,6 +8,7 @@ from flax import nnx
 from nbtrain._checks import check_int, notice, one_of
 from nbtrain.api import load
 from nbtrain.api.run import Run
+from nbtrain.engine.batch_nodes import ColumnOrders
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import MeshConfig, no_context_mesh
 from nbtrain.engine.models import kinds
@@ -17,6 +18,8 @@ from nbtrain.engine.step.steps import CustomStep, EvalStep, Step, Steps, TrainSt
 from nbtrain.session.resume import Resumable, RunSpec, find_resumable
 from nbtrain.session.run_hooks import trained
 from nbtrain.session.runners.background import check_beside
+from nbtrain.tracking.read import catalog
+from nbtrain.tracking.storage import locations
 
 CUSTOM_STEP: Any = object()  # in the optimizer's place
 
@@ -92,7 +95,18 @@ def live_state(
             placed.pull()
     if optimizer is not CUSTOM_STEP:
         adapter = adapter.with_optimizer(optimizer, trainable, mesh)
-    return LiveState(adapter, mesh, seed)
+    live = LiveState(adapter, mesh, seed)
+    if warm_start is not None:
+        live.update(edited=True, columns=_columns_of(warm_start))
+    return live
+
+
+def _columns_of(source: Any) -> ColumnOrders:
+    """The order of a DataFrame's columns that a run's weights were trained with."""
+    folder = source._source.folder if isinstance(source, Run) else locations.at(source)
+    is_a_file = locations.parent(folder).listing().get(folder.name) is not None
+    run = None if is_a_file else catalog.read(folder)
+    return {} if run is None else run.columns or {}
 
 
 def notice_the_model(adapter: ModelAdapter, *, starts_afresh: bool) -> None:

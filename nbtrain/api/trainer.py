@@ -111,13 +111,13 @@ class Trainer:
         watch = building.watched(watch)
         pair = building.steps(optimizer, loss_fn, eval_fn, trainable, accumulate, watch, state)
         every, seed = check_int("replicas_every", replicas_every), check_int("seed", seed, 0)
-        options = TrainerOptions(pair, summarize, "weights" in watch, every)
         spec = RunSpec(locations.root(dir), catalog.check_name(name), plain_config(config))
         resumable = building.find_run(spec, resume, adapter)
         devices = building.mesh_for(adapter, mesh, bool(fsdp))
         is_fresh = resumable is None or resumable.checkpoint is None
         start = warm_start if is_fresh else None
         live = building.live_state(adapter, optimizer, trainable, devices, seed, start)
+        options = TrainerOptions(pair, summarize, "weights" in watch, every, live.value.columns)
         settings = Settings(live.value, seed, int(accumulate))
         self._session = Session(live, options, spec, settings, resumable)
         building.notice_the_model(live.adapter, starts_afresh=is_fresh and warm_start is None)

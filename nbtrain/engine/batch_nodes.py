@@ -112,6 +112,9 @@ def as_given(batch: Any, orders: ColumnOrders | None) -> Any:
             return {name: node.columns[name] for name in sorted(node.columns)}
         known = orders.get(jax.tree_util.keystr(path)) or [k for x in orders.values() for k in x]
         place = {name: i for i, name in enumerate(dict.fromkeys(known))}
+        own = list(map(str, node.columns))
+        if len(own) == len(place) and all(place.get(k, i) == i for i, k in enumerate(own)):
+            return OrderedDict(node.columns)  # a column that was only renamed keeps its place
         return OrderedDict(
             sorted(node.columns.items(), key=lambda x: place.get(str(x[0]), len(place)))
         )

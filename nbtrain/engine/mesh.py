@@ -199,6 +199,11 @@ def put(array: Any, sharding: Any) -> jax.Array:
         return retyped(placed, placed.dtype, is_weak(array))
 
 
+def fetched(arrays: list[Any]) -> list[Any]:
+    """The arrays in the devices' own memory, also those that are kept in the host's."""
+    return [put(x, NamedSharding(x.sharding.mesh, x.sharding.spec)) for x in arrays]
+
+
 @no_context_mesh()
 def retyped(leaf: Any, dtype: Any, weak: bool) -> Any:
     if (leaf.dtype, is_weak(leaf)) == (dtype, weak):

@@ -9,6 +9,7 @@ from typing import Any
 from nbtrain._checks import check_int, goal, one_of
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.checkpoints.manager import SavePolicy
+from nbtrain.engine.batch_nodes import ColumnOrders
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.position import TrainingFeeds, open_feed
 from nbtrain.engine.data.spec import BatchSpec
@@ -34,6 +35,7 @@ class TrainerOptions:
     summarize: Summarize | None = None
     watch_weights: bool = False
     replicas_every: int = 1
+    first_columns: ColumnOrders | None = None  # of the run that gave a warm start
 
     def __post_init__(self) -> None:
         if not (self.summarize is None or callable(self.summarize)):

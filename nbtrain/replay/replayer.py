@@ -18,6 +18,7 @@ from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.program_set import EDITED
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
+from nbtrain.engine.mesh import fetched
 from nbtrain.engine.state import Counts, TrainState
 from nbtrain.engine.step.steps import Step, Steps, TrainStep
 from nbtrain.fit.loop import Fit
@@ -37,6 +38,7 @@ class Attempt(NamedTuple):
 
     step: int
     state: TrainState
+    leaves: list[Any]  # that state's, in the devices' own memory
     train: Step
     batches: BatchSlice
     batch: HostBatch
@@ -156,7 +158,8 @@ class Replay:
         live.assign(state)
         with np.errstate(all="ignore"):
             self._check(step, readout.per_step(), readout.per_step_and_replica())
-        return Attempt(step, state, self.train, batches, self.data.host_batch(), is_finite)
+        seen = fetched(state.leaves)
+        return Attempt(step, state, seen, self.train, batches, self.data.host_batch(), is_finite)
 
     def run(self, last: int) -> Iterator[events.Chunk]:
         """The training loop, within one stretch, with no evaluation and no record."""

@@ -71,13 +71,13 @@ def _copy(
     writer: FolderWriter, reader: RecordReader, step: int, later: list[Stored]
 ) -> FolderWriter:
     """A run with the whole history, which is on the disk or uploaded when this returns."""
-    if not is_under_way(run := writer.manifest()):
+    if not (was_begun := is_under_way(run := writer.manifest())):
         newest = later[-1].metadata.step if later else None
         into = {"id": os.urandom(8).hex(), "checkpoint": newest}
         writer.set_fields(attempt=(run.attempt or {}) | {"into": into})
         writer.publish()
     run = writer.manifest()
-    aside = _open(locations.parent(writer.folder), run, (run.attempt or {})["into"])
+    aside = _open(locations.parent(writer.folder), run, (run.attempt or {})["into"], was_begun)
     marks = tags.read(writer.folder)
     tags.change(aside.folder, lambda _: marks._replace(tags=(tags.ABANDONED,)))
     with reader.pinned():
@@ -90,10 +90,10 @@ def _copy(
     return aside
 
 
-def _open(root: Folder, run: Manifest, into: dict[str, Any]) -> FolderWriter:
+def _open(root: Folder, run: Manifest, into: dict[str, Any], was_begun: bool) -> FolderWriter:
     name = f"{run.name[:900]}-{tags.ABANDONED}"
-    for folder in map(root.child, catalog.namesakes(root, name)):
-        if (found := catalog.read(folder)) is not None and found.id == into["id"]:
+    for folder, found in catalog.Search(1).runs(root) if was_begun else ():
+        if found.id == into["id"]:
             return folder_writer.resume(folder, run.source)
     attempt = remembered(run)
     new = replace(

@@ -30,6 +30,9 @@ PERIOD = 2.0  # seconds of training between two states, at least
 # Keeping a state is charged by its size and not by a clock, so that all processes agree.
 _CREDIT, _SHARE = 0.25, 0.005  # seconds from the start, and of each second of training
 _SECONDS_PER_ARRAY, _BYTES_PER_SECOND = 1e-4, 4e8
+# Of the functions that the Trainer no longer has, a replay can use the last, and as many before it
+# as hold no more than this.
+_OLD_FUNCTIONS, _OLD_FUNCTIONS_BYTES = 64, 32 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +85,7 @@ class Journal:
         self.data: Any = None  # the last fit's
         self.lasting = True  # whether that fit has saved anything
         self.share = 1.0  # of the budgets, which a sweep's members have in common
+        self._held: dict[Step, int] = {}  # the bytes that each closes over, the oldest first
         self._states: KeptStates | None = None
         self._stretch: Stretch | None = None
         self._unwritten: deque[Stretch] = deque()
@@ -142,6 +146,7 @@ class Journal:
                         records.NOTE, records.PROGRAMS, step, " ".join(program.digest)
                     )
                     self._noted_programs += 1
+                    self._forget_old_functions(program)
 
     def note_digest(self) -> None:
         """Of the state, if that is as a step of this fit has left it."""
@@ -193,6 +198,16 @@ class Journal:
             self._credit -= cost
             kept = Kept(state.counts.step, self._stretch.id, first)
             self.states.add(kept, state, lasting=self.lasting)
+
+    def _forget_old_functions(self, newest: ChunkProgram) -> None:
+        self._held.pop(self._used.train, None)
+        self._held[self._used.train] = sum(x.nbytes for x in newest.constants)
+        while len(self._held) > 2 and (
+            len(self._held) > _OLD_FUNCTIONS + 1
+            or sum(list(self._held.values())[:-1]) > _OLD_FUNCTIONS_BYTES
+        ):
+            del self._held[oldest := next(iter(self._held))]
+            self.setups = {k: one for k, one in self.setups.items() if one.train is not oldest}
 
     def _new_setup(self) -> Setup:
         steps, graph = self._steps, self._live.value.graph

@@ -2,7 +2,7 @@
 
 from nbtrain._checks import notice
 from nbtrain.engine import errors
-from nbtrain.engine.batch_nodes import column_orders
+from nbtrain.engine.batch_nodes import ColumnOrders, column_orders
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.live import LiveState
@@ -26,8 +26,7 @@ def preflight(
         return [*program.means, *(k for k, one in program.tensors.items() if one.reduce == "each")]
 
     with handle.failing_early():
-        executor.live.pull()
-        _take_column_orders(executor.live, options.feed)
+        _take_column_orders(executor.live, options.feed, options.first_columns)
         if executor.live.value.lr_scale != 1:  # it may come from a checkpoint
             scaling.check(executor.live.value.graph, executor.live.mesh)
         train = names(steps.train, options.feed)
@@ -55,9 +54,9 @@ def preflight(
         executor.programs.trace_ahead(options.known_programs(executor.live.value.counts))
 
 
-def _take_column_orders(live: LiveState, feed: Feed) -> None:
+def _take_column_orders(live: LiveState, feed: Feed, inherited: ColumnOrders | None) -> None:
     """The first DataFrames that a run trains on give the order for all later ones."""
     known, spec = live.value.columns, feed.spec()
     if known is not None and spec is not None:
-        first = column_orders(spec.batch())
+        first = inherited or column_orders(spec.batch())
         live.update(columns=known if known and live.value.counts.step else first)

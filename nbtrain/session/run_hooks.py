@@ -55,6 +55,8 @@ class RunHooks(Hooks):
 
     def preflight(self, callbacks: tuple[Callback, ...], trainer_name: str | None) -> None:
         try:
+            with self.handle.failing_early():
+                self._updater.start_from_the_weights()
             preflight(self._executor, self.handle, self._options, callbacks)
         except Exception as error:
             advice = Advice(trainer_name, self._options, self.handle.spec.name)

@@ -119,9 +119,24 @@ class Updater:
             live.switch(adapter, state.arrays())
             live.assign(state._replace(graph=live.value.graph))
             raise
-        fresh = adapter.with_optimizer(*adapter.optimizer_spec(), live.mesh)
+        fresh = live.adapter.with_optimizer(*adapter.optimizer_spec(), live.mesh)
         if said := self._carry_over(fresh, is_new=adapter.optimizer_spec().tx is not spec.tx):
             notice(said)
+
+    def start_from_the_weights(self) -> None:
+        """Before the first step, an optimizer that copies the weights gets those that the user has
+        put in since. Its first update would otherwise go back to the old ones."""
+        live = self._live
+        live.pull()
+        state = live.value
+        if state.counts.step or not state.edited or live.adapter.optimizer is None:
+            return
+        has_stepped = hosts.to_numpy(state.arrays().get("optimizer.step", 0)).any()
+        if not has_stepped and scaling.starts_from_the_weights(state.graph, live.mesh):
+            adapter = live.adapter.with_optimizer(*live.adapter.optimizer_spec(), live.mesh)
+            fresh = LiveState(adapter, live.mesh).value.arrays()
+            own = [k for k, role in self._roles().items() if role.shape and k in fresh]
+            live.assign(state.with_arrays({name: fresh[name] for name in own}))
 
     def check(self, update: Update) -> None:
         scale = update.lr_scale
@@ -166,6 +181,7 @@ class Updater:
     def _change_optimizer(self, adapter: ModelAdapter, update: Update) -> None:
         live, before = self._live, self._live.adapter
         shapes = {name: role.shape for name, role in self._roles().items()}
+        self._replaced = [pair for pair in self._replaced if pair[0] != shapes]
         self._replaced.append((shapes, before.optimizer_spec()))
         is_new, trained = update.optimizer is not None, _trained(live)
         if update.reset:

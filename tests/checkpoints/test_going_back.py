@@ -309,3 +309,11 @@ def test_nothing_vanishes_in_any_mix_of_calls(seed):
             )
     line_trainer(name=trainer.run.name, resume=True).fit(DATA, steps=1)
     ledger.check(trainer, pruned_to=keep)
+
+
+def test_an_attempt_keeps_its_config_after_a_forced_resume_and_a_restore():
+    line_trainer(name="a", config={"lr": 1}).fit(DATA, steps=6, save_every=2)
+    trainer = line_trainer(name="a", config={"lr": 2}, resume="force")
+    trainer.restore(2)
+    assert trainer.fit(DATA, steps=1).config == {"lr": 2}
+    assert nbtrain.runs()["a-abandoned"].config == {"lr": 1}

@@ -42,6 +42,7 @@ def averaging(init):
         averaging(lambda x: x),
         averaging(optax.tree.zeros_like),
         optax.contrib.schedule_free_sgd(0.01),
+        optax.contrib.madgrad(0.01),
         optax.apply_if_finite(optax.contrib.schedule_free_adamw(0.01), 3),
     ],
 )
@@ -283,3 +284,56 @@ def test_weights_that_are_not_finite_are_not_exported(tmp_path):
     with pytest.raises(FloatingPointError, match=r"not finite \(w\)"):
         trainer.export("w.safetensors")
     assert (tmp_path / "w.safetensors").read_bytes() == good
+
+
+@pytest.mark.parametrize("how", ["warm_start", "load"])
+def test_an_optimizer_that_copies_the_weights_starts_from_those_that_were_loaded(how):
+    source = jobs.net_trainer().fit(rows := [jobs.rows(16)], steps=1)
+    model, tx = jobs.Net(seed=5), optax.contrib.schedule_free_adamw(1e-4)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    start = source if how == "warm_start" else None
+    trainer = nbtrain.Trainer(model, optimizer, jobs.classify, warm_start=start, mesh=jobs.mesh(1))
+    if how == "load":
+        nbtrain.load(model, source)
+    before = np.array(model.head.kernel[...])
+    trainer.fit(rows, steps=2, save_every=False)
+    assert 0 < abs(model.head.kernel[...] - before).max() < 1e-3 and trainer.optimizer is optimizer
+
+
+def test_a_restore_builds_a_later_optimizer_from_the_restored_weights():
+    (trainer := line_trainer()).fit(DATA, steps=5)
+    trainer.update(optimizer=optax.contrib.schedule_free_adamw(0.05))
+    first = trainer.fit(DATA, steps=20).history()["loss"].tolist()
+    trainer.restore(5)
+    assert trainer.fit(DATA, steps=20).history()["loss"].tolist() == first
+
+
+def test_an_optimizer_that_refuses_the_loss_trains_as_in_a_plain_loop():
+    tx = optax.contrib.sam(optax.sgd(0.05), optax.sgd(0.01))
+    (trainer := line_trainer(tx)).fit([batch := next(iter(DATA))], steps=4, save_every=False)
+    state = tx.init(params := {"w": jnp.zeros(4)})
+    for _ in range(4):
+        grads = jax.grad(lambda p: squared_error(p, batch).mean())(params)
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+    np.testing.assert_allclose(trainer.model["w"], params["w"], rtol=1e-5)
+
+
+def test_flat_moments_that_start_anew_take_their_count_along():
+    weights, tx = {"v": jnp.zeros(2), "w": jnp.zeros(4)}, optax.flatten(optax.adam(0.01))
+    options = {"trainable": lambda name: name == "v", "mesh": jobs.mesh(1)}
+    trainer = nbtrain.Trainer(weights, tx, squared_error, **options)
+    trainer.fit(DATA, steps=500, save_every=False)
+    trainer.update(trainable=lambda name: True)
+    trainer.fit(DATA, steps=1, save_every=False)
+    np.testing.assert_allclose(abs(trainer.model["w"]), 0.01, rtol=1e-3)
+
+
+def test_weights_in_the_hosts_memory_can_be_watched_debugged_and_explained():
+    there = NamedSharding(mesh := jobs.mesh(1), PartitionSpec(), memory_kind="pinned_host")
+    weights = jax.device_put({"w": jnp.zeros(4)}, there)
+    trainer = nbtrain.Trainer(weights, optax.adam(0.1), squared_error, mesh=mesh, watch="weights")
+    run = trainer.fit(DATA, steps=3, save_every=False)
+    why = trainer.explain(2)
+    assert why.exact and why.examples["loss"].mean() == pytest.approx(run.history()["loss"][2])
+    assert trainer.debug(DATA).shape == (8,) and "weights/w" in run.keys()  # noqa: SIM118

@@ -193,3 +193,16 @@ def test_the_time_spent_is_split_by_cause():
     progress = nbtrain.Run(run.path)._source.known.progress
     assert progress.other_seconds.keys() == {"compiling", "evaluating", "saving", "callbacks"}
     assert sum(progress.other_seconds.values()) + progress.device_seconds <= progress.seconds
+
+
+def test_a_helpers_name_does_not_move_the_blame():
+    def _evaluate(trainer):
+        raise KeyError
+
+    def batches():
+        yield from jobs.numbered(2)
+        _evaluate(None)
+
+    with pytest.raises(KeyError) as caught:
+        jobs.counter_trainer().fit(batches, steps=5, eval_data=jobs.numbered(1))
+    assert "this came from the data, at batch 3" in caught.value.__notes__[-1]

@@ -1,7 +1,9 @@
 """A replay is called exact only if it is, and it touches nothing of the user's."""
 
 import itertools
+import gc
 import json
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -281,3 +283,22 @@ def test_a_fork_shows_no_score_of_its_parents(capsys):
         manifest["parent"].pop("own", None)  # as an earlier release has stored it
         path.write_text(json.dumps(manifest | {"summary": trainer.run.summary}))
     assert len(runs[1].history("eval/loss")) == 2
+
+
+def test_a_list_that_was_changed_where_only_the_gradient_shows_it():
+    batches, trainer = [{k: np.array(x) for k, x in b.items()} for b in DATA], line_trainer()
+    trainer.fit(batches, steps=4, save_every=False)
+    assert trainer.explain(1).exact
+    batches[0]["x"] *= 1000  # the weights start at zero, so the first loss stays
+    assert not trainer.explain(1).exact
+
+
+def test_old_functions_are_let_go_with_the_arrays_that_they_hold():
+    trainer, teachers = line_trainer(), []
+    for number in range(6):
+        teachers.append(weakref.ref(teacher := np.full(2**22, number, np.float32)))
+        trainer.update(loss_fn=lambda p, b, t=teacher: squared_error(p, b) + jnp.asarray(t)[0])
+        trainer.fit(DATA, steps=2, save_every=False)
+    gc.collect()
+    assert [one() is not None for one in teachers] == [False] * 4 + [True] * 2
+    assert trainer.explain(10).exact and not trainer.explain(2).exact

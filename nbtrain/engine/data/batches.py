@@ -218,6 +218,8 @@ def _why_on_host(array: np.ndarray) -> str:
         return ""
     first = array.flat[0] if array.size else None
     held = f"{type(first).__name__ if array.dtype.kind == 'O' else array.dtype} values"
+    if isinstance(first, bool | np.bool_ | int | float) and any(map(_is_blank, array.flat)):
+        return " has blank cells, which a device cannot take. Fill them, or convert it to float."
     if isinstance(first, str | bytes):
         held = "text"
     elif isinstance(first, list | tuple | np.ndarray):
@@ -226,6 +228,10 @@ def _why_on_host(array: np.ndarray) -> str:
         f" holds {held}, and a device takes only rectangular arrays of numbers. Such a column "
         "stays on the host, where no compiled function can read it. To use it, encode it or pad it."
     )
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or type(cell).__name__ == "NAType"
 
 
 def _why_rounded(array: np.ndarray) -> str:

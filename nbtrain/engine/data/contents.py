@@ -47,11 +47,8 @@ def digest_of(columns: Columns) -> str:
 def _digest(array: np.ndarray, given: Any) -> object:
     if isinstance(given, jax.Array):
         return digests.once(given, _of_jax)
-    if (
-        (file := mapped_file(array)) is not None
-        and file.mode == "r"
-        and os.path.exists(file.filename or "")
-    ):
+    file = mapped_file(array) if array.nbytes > _CHECKED_AT_ONCE_BYTES else None
+    if file is not None and file.mode == "r" and os.path.exists(file.filename or ""):
         about, start = os.stat(file.filename or ""), array.ctypes.data - file.ctypes.data
         return about.st_size, about.st_mtime_ns, file.offset + start, array.strides
     if array.dtype.kind in "OT":

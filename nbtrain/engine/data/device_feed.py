@@ -88,7 +88,7 @@ class DeviceFeed(Feed):
         return self._dealt[1]
 
 
-@functools.cache
+@functools.lru_cache(16)
 def _dealer(replicated: Any, rows: Any, shapes: tuple[tuple[int, ...], ...]) -> Any:
     def deal(pool: list[Any], tables: list[Any]) -> list[list[Any]]:
         return [take_rows(pool, table, shapes) for table in tables]

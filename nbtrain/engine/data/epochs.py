@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from nbtrain._checks import warn
+
 _HOLDERS = ("sampler", "batch_sampler", "dataset")
 # On the user's object, which a later Trainer may get too.
 _LAST_SET, _ENDED = "_nbtrain_epoch", "_nbtrain_epochs_ended"
@@ -40,7 +42,12 @@ def catch_up(loader: Any, number: int) -> None:
     """Bring such a loader to pass `number`, as a new one needs after a resume, and begin that."""
     if callable(getattr(loader, "on_epoch_end", None)):
         begin = getattr(loader, "on_epoch_begin", lambda: None)
-        for _ in range(getattr(loader, _ENDED, 0), number):
+        if (ended := getattr(loader, _ENDED, 0)) > number > 0:
+            warn(
+                f"The run is in pass {number + 1}, and this loader has ended {ended} already, so "
+                "its order may be another than the run had. For that order, pass a new loader."
+            )
+        for _ in range(ended, number):
             begin()
             end_epoch(loader)
         begin()

@@ -132,7 +132,7 @@ def _capacity(spec: BatchSpec, mesh: MeshConfig) -> int:
     return max(1, small, min(_LARGE_BATCHES, mesh.room_for_a_stack() // share))
 
 
-@functools.cache
+@functools.lru_cache(64)
 def _lengthener(capacity: int, shardings: tuple[Any, ...]) -> Any:
     def lengthen(stack: list[Any]) -> list[Any]:
         return [jnp.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in stack]

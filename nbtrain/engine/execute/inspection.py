@@ -13,6 +13,7 @@ from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.live import LiveState
+from nbtrain.engine.mesh import fetched
 from nbtrain.engine.step.metrics import Rows
 from nbtrain.engine.step.steps import Fixed, Step, StepInput
 from nbtrain.engine.step.tracing import current_code
@@ -85,8 +86,8 @@ def debug(live: LiveState, step: Step, feed: Feed) -> Any:
         cut = [jnp.asarray(x[: spec.rows] if x.ndim else x) for x in leaves]
         batch = spec.treedef.unflatten(cut)
         given = StepInput(batch, state.key, jnp.int32(state.counts.step), 0, 1.0, Fixed.of(state))
-        returned, changes = step.call(state.graph, state.leaves, given)
-        values, _ = step.outcome(state.graph, state.leaves, returned, changes)
+        returned, changes = step.call(state.graph, arrays := fetched(state.leaves), given)
+        values, _ = step.outcome(state.graph, arrays, returned, changes)
         step.reduce(values, Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh))
     return returned
 

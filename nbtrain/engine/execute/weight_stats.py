@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nbtrain.engine import hosts
-from nbtrain.engine.mesh import no_context_mesh
+from nbtrain.engine.mesh import fetched, no_context_mesh
 from nbtrain.engine.state import TrainState
 
 _BUCKETS = 32
@@ -24,7 +24,7 @@ def non_finite_weights(state: TrainState) -> list[str]:
     if sum(leaf.size for leaf in weights) <= _SMALL and not hosts.several():
         finite = [np.isfinite(np.asarray(leaf)).all() for leaf in weights]  # compiles nothing
     else:
-        finite = jax.device_get(_all_finite(weights))
+        finite = jax.device_get(_all_finite(fetched(weights)))
     return [_short(graph.names[i]) for i, ok in zip(indices, finite, strict=True) if not ok]
 
 
@@ -33,7 +33,7 @@ def dispatch_histograms(state: TrainState) -> Callable[[], dict[str, np.ndarray]
     """Dispatch the histograms of the trained weights. The result waits for them when called."""
     graph = state.graph
     indices = [i for i in graph.trainable if graph.structs[i].size]
-    results = _histograms([state.leaves[i] for i in indices])
+    results = _histograms(fetched([state.leaves[i] for i in indices]))
 
     def read() -> dict[str, np.ndarray]:
         found = {}

@@ -25,6 +25,10 @@ class Role(NamedTuple):
         return self.field in ("count", "t") and not self.parameter
 
     @property
+    def is_flat(self) -> bool:
+        return bool(self.shape) and not self.parameter
+
+    @property
     def is_hyperparam(self) -> bool:
         return self.field == _HYPERPARAMS
 
@@ -53,7 +57,11 @@ def match(old: dict[str, Role], new: dict[str, Role]) -> dict[str, str]:
         if names := candidates[role]:
             matches[name] = name if name in names else names[min(seen[role], len(names) - 1)]
             seen[role] += 1
-    return matches
+    # Under `optax.flatten` the moments have no parameter. If they are new, so is their count.
+    flat = {name.rpartition(".")[0] for name in new.keys() - matches.keys() if new[name].is_flat}
+    return {
+        k: x for k, x in matches.items() if not (new[k].is_count and k.rpartition(".")[0] in flat)
+    }
 
 
 def unseasoned(new: dict[str, Role], kept: Container[str]) -> dict[str, list[str]]:

@@ -40,9 +40,12 @@ def driven(tx: Any, gradient: Gradient) -> optax.GradientTransformationExtraArgs
             try:
                 return tx.update(grads, state, params, **extras)
             except TypeError as error:
-                if not (asked := (offered.keys() - extras.keys()) & _missing(error)):
+                if asked := (offered.keys() - extras.keys()) & _missing(error):
+                    extras |= {name: offered[name] for name in asked}
+                elif "value" in extras and "unexpected keyword argument 'value'" in str(error):
+                    del extras["value"]
+                else:
                     raise
-                extras |= {name: offered[name] for name in asked}
 
     def update(grads: Any, state: Any, params: Any, **extras: Any) -> Any:
         if gradient.observe is not None:

@@ -4,6 +4,7 @@ One that tracks the weights in its own state, as a schedule-free optimizer or an
 its update to be applied as it is. Its jaxprs show that.
 """
 
+import itertools
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -28,10 +29,20 @@ def check(graph: ModelGraph, mesh: MeshConfig) -> None:
 
 
 def tracks_the_weights(graph: ModelGraph, mesh: MeshConfig) -> bool:
+    return _ask(graph, mesh, _tracks)
+
+
+def starts_from_the_weights(graph: ModelGraph, mesh: MeshConfig) -> bool:
+    """Whether some of the optimizer's first state is computed from the weights' values."""
+    return _ask(graph, mesh, lambda init, *rest: any(_anchors(init, rest[-1])))
+
+
+def _ask(graph: ModelGraph, mesh: MeshConfig, question: Callable[..., bool]) -> bool:
+    """Put a question to the optimizer's `init` and `update`, with the latter's arguments."""
     found: list[bool] = []
 
     def observe(*arguments: Any) -> None:
-        found.append(_tracks(*arguments))
+        found.append(question(*arguments))
 
     def update(leaves: list[Any]) -> None:
         def loss_at(params: list[Any]) -> Any:
@@ -45,19 +56,28 @@ def tracks_the_weights(graph: ModelGraph, mesh: MeshConfig) -> bool:
     return any(found)
 
 
+def _anchors(init: Callable[..., Any], params: Any) -> list[bool]:
+    first = jax.make_jaxpr(init)(params).jaxpr
+    return _reached(first, first.invars)
+
+
 def _tracks(
     init: Callable[..., Any], update: Callable[..., Any], grads: Any, state: Any, params: Any
 ) -> bool:
-    """Whether some of the state starts from the weights and moves with the gradient, or is made
-    from both the weights and the update."""
-    first = jax.make_jaxpr(init)(params).jaxpr
-    step, count = jax.make_jaxpr(update)(grads, state, params).jaxpr, len(first.invars)
+    """Whether some of the state starts from the weights and moves with the gradient or pulls the
+    weights towards it, or is made from both the weights and the update."""
+    anchors, count = _anchors(init, params), len(jax.tree.leaves(params))
+    step = jax.make_jaxpr(update)(grads, state, params).jaxpr
+    sources = itertools.compress(step.invars[count:], anchors)
+    distances = {x for eqn in step.eqns for x in eqn.outvars if not x.aval.shape}
+    if any(_reached(step, sources, blocked=distances)[:count]):
+        return True
     updates = [atom for atom in step.outvars[:count] if not isinstance(atom, core.Literal)]
     with_gradient = _reached(step, step.invars[:count])[count:]
     with_weights = _reached(step, step.invars[-count:], blocked=set(updates))[count:]
     with_update = _reached(step, updates)[count:]
     pairs = (
-        *zip(_reached(first, first.invars), with_gradient, strict=False),
+        *zip(anchors, with_gradient, strict=False),
         *zip(with_weights, with_update, strict=True),
     )
     return any(map(all, pairs))

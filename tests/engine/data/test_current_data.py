@@ -207,3 +207,35 @@ def test_a_shuffled_stream_is_read_forward():
     whole = ids_of(Stateful, "whole", [24])
     assert sorted(whole[:48]) == [*range(48)]
     assert ids_of(Stateful, "resumed", [5, 17, 24], steps_per_chunk=2) == whole
+
+
+def test_a_warm_start_and_a_renamed_column_keep_the_order():
+    def joined(_, batch):
+        return jnp.stack(list(batch.values()), 1)
+
+    def trainer(**options):
+        loss_fn = lambda model, batch: joined(model, batch) @ model["w"]  # noqa: E731
+        return nbtrain.Trainer({"w": jnp.zeros(3)}, optax.sgd(0.1), loss_fn, **options)
+
+    frame = pd.DataFrame(np.arange(24.0).reshape(8, 3), columns=["z", "a", "m"])
+    warm = trainer(warm_start=trainer().fit(nbtrain.Arrays(frame, 8), steps=1))
+    turned = nbtrain.Arrays(frame[["m", "a", "z"]], 8)
+    warm.fit(turned, steps=1, save_every=False)
+    for data in turned, nbtrain.Arrays(frame.rename(columns={"z": "Z"}), 8):
+        assert warm.predict(data, joined).tolist() == frame.values.tolist()
+
+
+def test_a_file_that_is_written_through_another_map():
+    written = np.lib.format.open_memmap("x.npy", "w+", np.float32, (8,))
+    written[:] = 1
+    data = nbtrain.Arrays({"x": np.load("x.npy", mmap_mode="r")}, 4)
+    trainer = nbtrain.Trainer({"w": jnp.zeros(())}, optax.sgd(0), lambda p, b: b["x"] + p["w"])
+    trainer.fit(data, epochs=1, save_every=False)
+    written[:] = 9
+    assert trainer.fit(data, epochs=2, save_every=False).history()["loss"].tolist() == [1, 1, 9, 9]
+
+
+def test_a_blank_in_a_boolean_column_is_named():
+    frame = pd.DataFrame({"x": pd.array([True, None], "boolean"), "y": [1.0, 2.0]})
+    with pytest.raises((TypeError, ValueError), match="has blank cells"):
+        read(nbtrain.Arrays(frame, 2))

@@ -1,8 +1,8 @@
 /** The one bundle: anywidget imports it, and a saved output or a report runs it inline. */
 
-import { Output, orphan } from "./outputs";
+import { Output, orphan } from "./dashboard/outputs";
 import { FORMAT, decode } from "./snapshot";
-import widget from "./widget";
+import widget from "./dashboard/widget";
 
 // The version keeps one release's code away from the outputs that another has saved.
 const SAVED = `.nbtrain-output[data-format="${FORMAT}"]:not([data-upgraded])`;

@@ -1,10 +1,10 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { Axis } from "../src/axis";
-import { interpolate, nearest, smooth, valueRange } from "../src/curves";
+import { Axis } from "../src/charts/axis";
+import { interpolate, nearest, smooth, valueRange } from "../src/charts/curves";
 import { duration, exact, inCell, number, short } from "../src/format";
-import { pick } from "../src/pointing";
+import { pick } from "../src/charts/pointing";
 import type { Points } from "../src/snapshot";
 
 function series(values: number[]): Points {

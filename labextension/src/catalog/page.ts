@@ -1,7 +1,7 @@
 /** A run or a comparison, from the server. It reads the run's folder, so it needs no kernel. */
 
 import { poll } from "../bridge";
-import { Dashboard } from "../dashboard";
+import { Dashboard } from "../dashboard/dashboard";
 import { h } from "../dom";
 import type { Routes } from "./routes";
 

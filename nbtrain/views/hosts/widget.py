@@ -1,4 +1,4 @@
-"""The dashboard as an ipywidget. The front end is labextension/src/widget.ts."""
+"""The dashboard as an ipywidget. The front end is labextension/src/dashboard/widget.ts."""
 
 import contextlib
 import threading

@@ -81,7 +81,7 @@ def extremes(
 @np.errstate(all="ignore")
 def mean(members: list[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Steps, means and standard deviations, each over the members that have that step.
-    labextension/src/groups.ts does the same."""
+    labextension/src/comparison/groups.ts does the same."""
     if len(members) == 1:
         return members[0].steps, members[0].values, None
     own = [series.sample or series for series in members]

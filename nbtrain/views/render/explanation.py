@@ -1,4 +1,4 @@
-"""An explanation as text, and as HTML without scripts. See labextension/src/explanations.ts."""
+"""An explanation as text and as still HTML. See labextension/src/dashboard/explanations.ts."""
 
 from html import escape
 

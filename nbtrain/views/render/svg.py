@@ -70,7 +70,7 @@ def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
 
 
 def _span(curves: list[Curve]) -> np.ndarray:
-    """Of the values, without the curves that have run away. As in labextension/src/curves.ts."""
+    """The ends of the curves that have not run away, as in labextension/src/charts/curves.ts."""
     finite = [(x.diverged, x.values[np.isfinite(x.values)].clip(-1e300, 1e300)) for x in curves]
     ends = [(diverged, own.min(), own.max()) for diverged, own in finite if len(own)]
     kept = np.array([one[1:] for one in ends if not one[0]] or [one[1:] for one in ends])

@@ -122,7 +122,7 @@ def _heat(
 
 
 def _image(values: np.ndarray, largest: float, left: float, width: float, bottom: float) -> str:
-    """Blue is positive, orange negative, and red not finite, as in labextension/src/heat.ts."""
+    """The cells: blue if positive, orange if negative, and red if not finite, as in heat.ts."""
     finite = np.isfinite(values)
     strength = np.where(finite, np.sqrt(np.abs(np.where(finite, values, 0)) / largest), 1)
     alpha = np.where(values == 0, 0, 20 + 235 * strength).astype(np.uint8)

@@ -14,14 +14,14 @@ import {
   within,
   withoutRunaways,
 } from "./curves";
-import { arrange, button, h, set, write } from "./dom";
+import { arrange, button, h, set, write } from "../dom";
 import { downloadCsv, downloadSvg } from "./download";
-import type { Moments } from "./groups";
-import { duration, exact, number, short, tick, whole } from "./format";
+import type { Moments } from "../comparison/groups";
+import { duration, exact, number, short, tick, whole } from "../format";
 import * as paint from "./painting";
-import { type Style, swatch } from "./palette";
+import { type Style, swatch } from "../palette";
 import { pick } from "./pointing";
-import type { Band, Change, Range, Series } from "./snapshot";
+import type { Band, Change, Range, Series } from "../snapshot";
 
 export interface Line {
   label: string;

@@ -1,10 +1,10 @@
 /** A histogram at all steps at once, each as a column of shades, and the chosen step's as bars. */
 
-import { bisect } from "./curves";
-import { h, set, write } from "./dom";
-import { number, whole } from "./format";
-import { style } from "./palette";
-import type { Picture, TensorView } from "./snapshot";
+import { bisect } from "../charts/curves";
+import { h, set, write } from "../dom";
+import { number, whole } from "../format";
+import { style } from "../palette";
+import type { Picture, TensorView } from "../snapshot";
 import { type Box, Surface } from "./surface";
 
 const [LEFT, BARS, HEIGHT] = [48, 84, 150];

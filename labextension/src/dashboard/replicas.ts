@@ -1,9 +1,9 @@
 /** A row per replica and a column per metric, at the latest step or the one under the cursor. */
 
-import { bisect } from "./curves";
-import { arrange, h, set, write } from "./dom";
-import { aligned, exact, whole } from "./format";
-import type { ReplicaColumn, RunView } from "./snapshot";
+import { bisect } from "../charts/curves";
+import { arrange, h, set, write } from "../dom";
+import { aligned, exact, whole } from "../format";
+import type { ReplicaColumn, RunView } from "../snapshot";
 
 type Reason = "high" | "low" | "not finite" | "far";
 

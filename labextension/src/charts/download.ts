@@ -4,9 +4,9 @@ import type { Axis } from "./axis";
 import { roundTicks } from "./axis";
 import type { Line } from "./chart";
 import { finite, within } from "./curves";
-import { h, set, svg } from "./dom";
-import { tick, whole } from "./format";
-import type { Range } from "./snapshot";
+import { h, set, svg } from "../dom";
+import { tick, whole } from "../format";
+import type { Range } from "../snapshot";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [640, 340, 70, 620, 30, 300];
 

@@ -3,9 +3,9 @@
  * server, and it outlasts the replacement of its output, so that the zoom stays.
  */
 
-import { bridge, poll } from "./bridge";
+import { bridge, poll } from "../bridge";
 import { Dashboard } from "./dashboard";
-import { h } from "./dom";
+import { h } from "../dom";
 import {
   type Answer,
   FORMAT,
@@ -14,7 +14,7 @@ import {
   type RunView,
   type Snapshot,
   type Source,
-} from "./snapshot";
+} from "../snapshot";
 
 export interface Kernel {
   /** It reads no message until the fit is over. */

@@ -1,11 +1,11 @@
 /** The norms of `watch="layers"`, as one heat map of parameters by steps. */
 
-import { roundTicks } from "./axis";
-import { nearest } from "./curves";
-import { button, h, set, write } from "./dom";
-import { exact, number, whole } from "./format";
-import { ALARM, style } from "./palette";
-import type { LayersView, Range } from "./snapshot";
+import { roundTicks } from "../charts/axis";
+import { nearest } from "../charts/curves";
+import { button, h, set, write } from "../dom";
+import { exact, number, whole } from "../format";
+import { ALARM, style } from "../palette";
+import type { LayersView, Range } from "../snapshot";
 import { type Box, Surface } from "./surface";
 
 const MAX_HEIGHT = 360;

@@ -1,8 +1,8 @@
 /** A run's spikes, and the explanations of its steps. See nbtrain/views/render/explanation.py. */
 
-import { arrange, button, h, set, write } from "./dom";
-import { exact, number, whole } from "./format";
-import type { RunView, Source, Summary } from "./snapshot";
+import { arrange, button, h, set, write } from "../dom";
+import { exact, number, whole } from "../format";
+import type { RunView, Source, Summary } from "../snapshot";
 
 export class Explanations {
   readonly node: HTMLElement;

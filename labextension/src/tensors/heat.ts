@@ -1,9 +1,9 @@
 /** Draws a grid as a heat map or as bars, and tells which cell lies at a point. */
 
-import { inCell } from "./format";
+import { inCell } from "../format";
 import type { Grid } from "./grid";
-import { ALARM, style } from "./palette";
-import type { Range } from "./snapshot";
+import { ALARM, style } from "../palette";
+import type { Range } from "../snapshot";
 import type { Box, Surface } from "./surface";
 
 export interface Edge {

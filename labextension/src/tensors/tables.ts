@@ -1,8 +1,8 @@
 /** A logged table, sorted by a click on a column's head. */
 
-import { button, h, set } from "./dom";
-import { exact, number, whole } from "./format";
-import type { Picture } from "./snapshot";
+import { button, h, set } from "../dom";
+import { exact, number, whole } from "../format";
+import type { Picture } from "../snapshot";
 
 /** Null is a missing value. */
 type Cell = string | number | null;

@@ -1,10 +1,10 @@
 /** All charts, with the controls and the cursor and zoom that they share. */
 
 import { Chart, type Cursor, type Line, type View, toStep, toX } from "./chart";
-import { arrange, button, h, remember, set, write } from "./dom";
-import { whole } from "./format";
-import { style } from "./palette";
-import type { Range, Snapshot, Source } from "./snapshot";
+import { arrange, button, h, remember, set, write } from "../dom";
+import { whole } from "../format";
+import { style } from "../palette";
+import type { Range, Snapshot, Source } from "../snapshot";
 
 export interface Listener {
   /** The zoom or the filter has changed. */

@@ -1,9 +1,9 @@
 /** Draws lines, bands and marks inside a plot. Each line has steps of its own. */
 
 import { nearest, within } from "./curves";
-import { remember } from "./dom";
-import { ALARM, type Style } from "./palette";
-import type { Band, Change, Points, Range, Series } from "./snapshot";
+import { remember } from "../dom";
+import { ALARM, type Style } from "../palette";
+import type { Band, Change, Points, Range, Series } from "../snapshot";
 
 export interface Canvas {
   context: CanvasRenderingContext2D;

@@ -1,12 +1,12 @@
 /** The result against each setting that differs. Those that explain most of it come first. */
 
-import { Axis } from "./axis";
-import { valueRange } from "./curves";
-import { h, remember, set, svg } from "./dom";
-import { exact, tick } from "./format";
+import { Axis } from "../charts/axis";
+import { valueRange } from "../charts/curves";
+import { h, remember, set, svg } from "../dom";
+import { exact, tick } from "../format";
 import { compare, differing, moments } from "./groups";
 import { type Row, bestOf } from "./run-table";
-import type { Metric, RunView } from "./snapshot";
+import type { Metric, RunView } from "../snapshot";
 
 interface Dot {
   row: Row;

@@ -1,11 +1,11 @@
 /** Tensors, images, histograms, tables and text, each in a card with a slider over its steps. */
 
 import { ArrayViewer } from "./arrays";
-import { nearest } from "./curves";
-import { arrange, button, h, remember, set, write } from "./dom";
-import { number, whole } from "./format";
+import { nearest } from "../charts/curves";
+import { arrange, button, h, remember, set, write } from "../dom";
+import { number, whole } from "../format";
 import { HistogramViewer } from "./histograms";
-import type { Picture, Source, TensorView } from "./snapshot";
+import type { Picture, Source, TensorView } from "../snapshot";
 import { TableViewer } from "./tables";
 
 const FIRST_CARDS = 8;

@@ -1,6 +1,6 @@
 /** A value axis. uPlot's own has no ticks for very large or very close values. No DOM. */
 
-import type { Range } from "./snapshot";
+import type { Range } from "../snapshot";
 
 export class Axis {
   private readonly ends: Range;

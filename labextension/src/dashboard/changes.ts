@@ -1,8 +1,8 @@
 /** The changes in the course of the runs, which the charts mark with a dashed line. */
 
-import { h, set, write } from "./dom";
-import { whole } from "./format";
-import type { RunView } from "./snapshot";
+import { h, set, write } from "../dom";
+import { whole } from "../format";
+import type { RunView } from "../snapshot";
 
 export class Changes {
   readonly node: HTMLElement;

@@ -1,7 +1,7 @@
 /** The dashboard as an anywidget. The other half is nbtrain/views/hosts/widget.py. */
 
 import { type Kernel, Output, channel } from "./outputs";
-import { type Answer, decode } from "./snapshot";
+import { type Answer, decode } from "../snapshot";
 
 interface Reply extends Answer {
   id?: string;

@@ -1,9 +1,9 @@
 /** A canvas with a framed area for cells or bars, in CSS pixels. */
 
-import { roundTicks } from "./axis";
-import { h } from "./dom";
-import { tick } from "./format";
-import { ALARM, style } from "./palette";
+import { roundTicks } from "../charts/axis";
+import { h } from "../dom";
+import { tick } from "../format";
+import { ALARM, style } from "../palette";
 
 export interface Box {
   left: number;

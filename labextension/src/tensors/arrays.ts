@@ -1,12 +1,12 @@
 /** The viewer for an array of any rank: two axes of the reader's choice, zoom, and one cell's curve. */
 
-import { Chart } from "./chart";
-import { arrange, button, h, set, write } from "./dom";
-import { exact, number, whole } from "./format";
+import { Chart } from "../charts/chart";
+import { arrange, button, h, set, write } from "../dom";
+import { exact, number, whole } from "../format";
 import { type Cell, Grid, type Slice, holds, read } from "./grid";
 import { type Edge, Heat, type Place } from "./heat";
-import { style } from "./palette";
-import type { Labels, Picture, Range, Series, Source, TensorView } from "./snapshot";
+import { style } from "../palette";
+import type { Labels, Picture, Range, Series, Source, TensorView } from "../snapshot";
 import { Surface } from "./surface";
 
 export class ArrayViewer {

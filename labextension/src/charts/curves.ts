@@ -1,6 +1,6 @@
 /** The arithmetic behind the charts. No DOM. */
 
-import type { Numbers, Points, Range } from "./snapshot";
+import type { Numbers, Points, Range } from "../snapshot";
 
 /** The first index whose value is not below `target`. */
 export function bisect(sorted: ArrayLike<number>, target: number): number {

@@ -1,6 +1,6 @@
 /** A tensor's values as a table of rows and columns, over any two of its axes and the steps. No DOM. */
 
-import type { Picture, Range } from "./snapshot";
+import type { Picture, Range } from "../snapshot";
 
 /** What is shown. The steps count as one more axis, after the tensor's own. */
 export interface Slice {

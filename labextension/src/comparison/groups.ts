@@ -1,6 +1,6 @@
 /** Groups of runs, and their means. No DOM. See nbtrain/views/model/compared.py. */
 
-import type { Points, RunView, Series } from "./snapshot";
+import type { Points, RunView, Series } from "../snapshot";
 
 /** A run that stands alone, or the runs that share some settings. */
 export interface Group {

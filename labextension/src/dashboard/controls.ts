@@ -1,8 +1,8 @@
 /** The buttons that steer a running fit, and what came of the last order. */
 
-import { button, h, set, write } from "./dom";
-import { exact, whole } from "./format";
-import type { Action, Order, RunView, Source } from "./snapshot";
+import { button, h, set, write } from "../dom";
+import { exact, whole } from "../format";
+import type { Action, Order, RunView, Source } from "../snapshot";
 
 const INTERRUPT = "No control can reach this fit. Use Interrupt (■): it stops cleanly and saves.";
 const OWN_LOOP = "This is a loop of your own, and can be stopped only where it runs.";

@@ -3,18 +3,18 @@
 import plotStyles from "uplot/dist/uPlot.min.css";
 
 import { Changes } from "./changes";
-import type { Cursor } from "./chart";
-import { Charts } from "./charts";
-import { Comparison } from "./comparison";
-import { valueAt } from "./curves";
-import { arrange, h, set, write } from "./dom";
+import type { Cursor } from "../charts/chart";
+import { Charts } from "../charts/charts";
+import { Comparison } from "../comparison/comparison";
+import { valueAt } from "../charts/curves";
+import { arrange, h, set, write } from "../dom";
 import { Explanations } from "./explanations";
 import { Header } from "./header";
-import { Layers } from "./layers";
+import { Layers } from "../tensors/layers";
 import { Replicas } from "./replicas";
-import type { RunView, Snapshot, Source } from "./snapshot";
+import type { RunView, Snapshot, Source } from "../snapshot";
 import styles from "./style.css";
-import { Tensors } from "./tensors";
+import { Tensors } from "../tensors/tensors";
 
 const READ_AFTER = 80; // milliseconds for which the cursor rests
 

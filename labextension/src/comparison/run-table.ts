@@ -1,10 +1,10 @@
 /** A comparison's sortable table: the settings that differ, and each metric's best and last value. */
 
-import { arrange, button, h, set } from "./dom";
-import { exact, number, statusSign, whole } from "./format";
+import { arrange, button, h, set } from "../dom";
+import { exact, number, statusSign, whole } from "../format";
 import { compare, differing, moments } from "./groups";
-import { type Style, swatch } from "./palette";
-import type { Metric, RunView, Source } from "./snapshot";
+import { type Style, swatch } from "../palette";
+import type { Metric, RunView, Source } from "../snapshot";
 
 export interface Row {
   id: string;

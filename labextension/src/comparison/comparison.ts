@@ -1,13 +1,13 @@
 /** Runs side by side: how they are grouped and coloured, and what each view of them gets. */
 
-import type { Line } from "./chart";
-import { arrange, button, h, remember, set, write } from "./dom";
+import type { Line } from "../charts/chart";
+import { arrange, button, h, remember, set, write } from "../dom";
 import { Effects } from "./effects";
-import { whole } from "./format";
+import { whole } from "../format";
 import { type Group, compare, differing, groupsOf, idOf, meanOf } from "./groups";
-import { type Style, ramp, style } from "./palette";
+import { type Style, ramp, style } from "../palette";
 import { type Row, RunTable } from "./run-table";
-import type { Metric, RunView, Snapshot, Source } from "./snapshot";
+import type { Metric, RunView, Snapshot, Source } from "../snapshot";
 
 export interface Listener {
   change(): void;

@@ -1,9 +1,9 @@
 /** How far along a run is, how fast it goes, and its controls. */
 
 import { Controls } from "./controls";
-import { arrange, h, remember, set, write } from "./dom";
-import { duration, short, statusSign, whole } from "./format";
-import type { Progress, RunView, Source } from "./snapshot";
+import { arrange, h, remember, set, write } from "../dom";
+import { duration, short, statusSign, whole } from "../format";
+import type { Progress, RunView, Source } from "../snapshot";
 
 export class Header {
   readonly node: HTMLElement;

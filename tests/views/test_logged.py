@@ -5,7 +5,7 @@ import pandas as pd
 
 import nbtrain
 from nbtrain.tracking.format import frames
-from nbtrain.views.model import logged_tables
+from nbtrain.views.model import table_pictures
 from tests.browser import HOSTILE
 
 
@@ -25,8 +25,8 @@ def test_a_table_is_sorted_by_a_click(page, show, expect):
 
 
 def test_a_long_table_says_how_much_of_it_is_shown():
-    picture = logged_tables.draw(1, frames.encode([f"row {i}" for i in range(1000)]), 500)
-    rows = logged_tables.rows(picture)[1:]
+    picture = table_pictures.draw(1, frames.encode([f"row {i}" for i in range(1000)]), 500)
+    rows = table_pictures.rows(picture)[1:]
     assert rows == [[f"row {i}"] for i in range(len(rows))] and picture.size < 1000
     assert f"first {len(rows)} of 1,000 rows" in picture.note
 

@@ -12,7 +12,7 @@ from nbtrain.tracking.format import records
 from nbtrain.views.model import curves, wire
 from nbtrain.views.model.downsampled import DownsampledRun
 from nbtrain.views.model.snapshot import Query
-from nbtrain.views.model.thinning import Line
+from nbtrain.views.model.thinning import EveryNth, Line
 from nbtrain.views.model.view_model import ViewModel
 from nbtrain.views.render import page, tables, text
 from tests.support import script
@@ -194,3 +194,14 @@ def test_odd_keys_steps_and_values_all_show():
     assert tables.latest(view).rows[:2] == [["loss", "1"], ["train/loss", "2"]]
     assert view.tensors[0].steps.tolist() == [2, 5]
     assert run.report("odd.html").exists()
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.integers(2, 24))
+def test_every_nth_item_and_the_newest_stay_however_they_arrive(pieces, limit):
+    kept = EveryNth()
+    for size in pieces:
+        kept.add(size, range(kept.count, kept.count + size).__getitem__, limit)
+    count, stride = sum(pieces), 1
+    while len(range(0, count, stride)) > limit:
+        stride *= 2
+    assert list(kept) == sorted({*range(0, count, stride), count - 1})

@@ -68,13 +68,9 @@ def extremes(
             first = min(parent["step"] + 1, run.lines[key].last) if parent else 0
             low = np.where(buckets.low_step >= first, buckets.low, np.inf).argmin()
             high = np.where(buckets.high_step >= first, buckets.high, -np.inf).argmax()
-            own = (
-                buckets.low[low],
-                buckets.low_step[low],
-                buckets.high[high],
-                buckets.high_step[high],
-            )
-            found[title] = list(map(float, own))
+            lowest = buckets.low[low], buckets.low_step[low]
+            highest = buckets.high[high], buckets.high_step[high]
+            found[title] = list(map(float, lowest + highest))
     return found
 
 
@@ -115,12 +111,9 @@ def _series(run: DownsampledRun, key: str, title: str, share: float, points: int
     broken = np.array([-np.inf, np.nan, np.inf])[marks[:, 1] + 1]
     values = np.concatenate([buckets.low, buckets.high, broken, [line.last_value]])
     steps, firsts = np.unique(steps, return_index=True)
-    middles = (buckets.low_step + buckets.high_step) // 2
-    means = Points(
-        middles, (buckets.total / buckets.size).clip(buckets.low, buckets.high).astype(np.float32)
-    )
-    means = means if len(steps) < line.count else None  # type: ignore[assignment]
-    return Series(key, title, "", line.last_value, steps, values[firsts], means, sample=sample)
+    middles, means = buckets.means()
+    smooth = Points(middles, means.astype(np.float32)) if len(steps) < line.count else None
+    return Series(key, title, "", line.last_value, steps, values[firsts], smooth, sample=sample)
 
 
 def _meaning(key: str) -> tuple[str, ...]:

@@ -6,9 +6,8 @@ import numpy as np
 
 from nbtrain.tracking.format import records
 from nbtrain.views.model.downsampled import LEADING_KEYS, DownsampledRun
-from nbtrain.views.model.kept_rows import KeptRows, strays
-from nbtrain.views.model.snapshot import Band, Points, ReplicaColumn, Series
-from nbtrain.views.model.thinning import evenly
+from nbtrain.views.model.snapshot import Band, Points, ReplicaColumn, Series, Stray
+from nbtrain.views.model.thinning import RECENT_ROWS, KeptRows, evenly
 
 _LEAST_SERIES_BYTES = 900
 _MAX_COLUMNS = 24
@@ -88,11 +87,8 @@ def _series(
 ) -> Series:
     line, rows = run.lines[key], run.rows[records.SCALAR, key]
     kept = rows.all if wanted is None else rows.at(wanted)
-    means = band = None
-    if len(kept.steps) < line.count:
-        buckets = line.thinned(limit)[0]
-        middles = (buckets.low_step + buckets.high_step) // 2
-        means = Points(middles, np.clip(buckets.total / buckets.size, buckets.low, buckets.high))
+    means = Points(*line.thinned(limit)[0].means()) if len(kept.steps) < line.count else None
+    band = None
     several = key in run.bands and run.rows[records.REPLICAS, key].all.values.shape[1] > 1
     if several and not (has_column and wanted is None):  # else the page takes it from the rows
         spread = run.bands[key].thinned(max(8, limit // 2))[0]
@@ -105,8 +101,28 @@ def _column(series: Series, values: KeptRows, rows: KeptRows, steps: np.ndarray)
     kept = rows.at(np.union1d(steps, rows.all.steps[-1:]))
     known, overall = values.at(kept.steps), np.full(len(kept.steps), np.nan)
     overall[np.searchsorted(kept.steps, known.steps)] = records.as_floats(known.values)
-    found = strays(rows.all.values, overall[-1], is_training=series.label == "train")
+    found = _strays(rows.all.values, overall[-1], is_training=series.label == "train")
     return ReplicaColumn(series.key, series.label, kept.steps, kept.values, overall, found)
+
+
+def _strays(rows: np.ndarray, overall: float, *, is_training: bool) -> list[Stray]:
+    """A replica strays if its recent mean is far from the others', beyond noise and chance. In an
+    evaluation it gets the same rows each time, so there a difference means nothing."""
+    rows = rows[-RECENT_ROWS:].astype(float)
+    # A NaN is a replica without rows, unless it has reached the global value.
+    broken = np.isinf(rows[-1]) | (np.isnan(rows[-1]) & np.isnan(overall))
+    found = [Stray(int(r), "not finite") for r in np.flatnonzero(broken)]
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    if len(rows) < 8 or rows.shape[1] < 3 or not is_training:
+        return found
+    offsets = rows - np.median(rows, axis=1, keepdims=True)
+    means = offsets.mean(axis=0)
+    away = means - np.median(means)
+    noise = offsets.std(axis=0) / np.sqrt(len(rows))
+    usual = 1.5 * np.median(np.abs(away))
+    size = np.abs(np.median(rows.mean(axis=0)))
+    far = np.abs(away) > np.maximum(6 * np.maximum(noise, usual), 0.1 * size)
+    return found + [Stray(int(r), "high" if away[r] > 0 else "low") for r in np.flatnonzero(far)]
 
 
 def _charts(keys: list[str]) -> dict[str, tuple[str, str]]:

@@ -7,12 +7,10 @@ import numpy as np
 from nbtrain.tracking.format import annotations, records
 from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.read.spikes import SpikeFinder
-from nbtrain.views.model.kept_rows import KeptRows
+from nbtrain.views.model.change_history import ChangeHistory
 from nbtrain.views.model.layer_history import LayerHistory
-from nbtrain.views.model.sample import Sample
 from nbtrain.views.model.tensor_history import TensorHistory
-from nbtrain.views.model.thinned_changes import ThinnedChanges
-from nbtrain.views.model.thinning import Line, evenly, union
+from nbtrain.views.model.thinning import KeptRows, Line, SharedSample, evenly, union
 
 BUCKETS = 1024
 LEADING_KEYS = 4
@@ -28,14 +26,14 @@ class DownsampledRun:
     and `rows` hold the values at those steps. One that is `compared` has `samples` instead."""
 
     def __init__(self, buckets: int, *, compared: bool = False) -> None:
-        self.samples: dict[str, Sample] = {}
+        self.samples: dict[str, SharedSample] = {}
         self._compared = compared
         self.lines: dict[str, Line] = {}
         self.bands: dict[str, Line] = {}  # the lowest and the highest replica
         self.rows: dict[tuple[str, str], KeptRows] = {}  # by kind and key
         self.histories: dict[str, TensorHistory] = {}
         self.clock = Line(128)
-        self.changes = ThinnedChanges()
+        self.changes = ChangeHistory()
         self.spikes: dict[str, SpikeFinder] = {}  # of one key, a training loss
         self.explanations: dict[int, str] = {}  # by their steps, in the order of their making
         self.out_of_order = False
@@ -122,7 +120,8 @@ class DownsampledRun:
             low, high = (records.as_floats(f.reduce(by_replica)) for f in (np.fmin, np.fmax))
         line.add(record.steps, low, high)
         if self._compared:
-            self.samples.setdefault(record.key, Sample(2 * self._buckets)).add(record.steps, low)
+            sample = self.samples.setdefault(record.key, SharedSample(2 * self._buckets))
+            sample.add(record.steps, low)
             return False
         if record.kind == records.SCALAR and line.count == len(record.steps):
             is_first_loss = (
@@ -142,17 +141,16 @@ class DownsampledRun:
                 self.clock.add(later.steps, later.values, later.values)
         elif record.key == records.CHANGES:
             self.out_of_order |= bool(record.steps[0] <= self.changes.last)
-            self.changes.add(record)
+            self.changes.add(_by_step(record))
         elif record.key == records.SKIPS:
-            self.changes.add_skips(record)
+            self.changes.add_skips(_by_step(record))
         elif record.key == records.EXPLANATION:
-            for step, text in zip(record.steps.tolist(), record.values, strict=True):
-                self.explanations = {k: x for k, x in self.explanations.items() if k != step}
-                self.explanations[step] = text
+            new = _by_step(record)
+            self.explanations = {k: x for k, x in self.explanations.items() if k not in new} | new
         elif record.key == annotations.LABELS + records.LAYERS:
             self.layers.labels = annotations.read_labels(record.values[-1])
         elif record.key.startswith((annotations.LABELS, annotations.CAPTION)):
-            self._history(record.key.partition("/")[2]).annotate(record)
+            self._history(record.key.partition("/")[2]).annotate(record.key, _by_step(record))
 
     def _add_tensors(self, record: Record) -> None:
         history: LayerHistory | TensorHistory = self.layers
@@ -166,3 +164,7 @@ class DownsampledRun:
 
     def _history(self, key: str) -> TensorHistory:
         return self.histories.setdefault(key, TensorHistory(self._room // 8))
+
+
+def _by_step(note: Record) -> dict[int, str]:
+    return dict(zip(note.steps.tolist(), note.values, strict=True))

@@ -5,6 +5,7 @@ import numpy as np
 from nbtrain.tracking.format.annotations import Labels
 from nbtrain.tracking.format.records import Record
 from nbtrain.views.model.snapshot import LayersView
+from nbtrain.views.model.thinning import bucket_width
 
 _LEAST_STEPS, _MOST_STEPS = 24, 1024
 
@@ -21,9 +22,8 @@ class LayerHistory:
 
     @staticmethod
     def takes(record: Record) -> bool:
-        return (
-            record.values.ndim == 3 and record.values.dtype.kind == "f" and record.values.size > 0
-        )
+        values = record.values
+        return values.ndim == 3 and values.dtype.kind == "f" and values.size > 0
 
     def add(self, record: Record) -> None:
         if record.values.shape[1:] != self._values.shape[1:]:
@@ -47,7 +47,7 @@ class LayerHistory:
         limit = int(np.clip(budget // values[0].nbytes, _LEAST_STEPS, _MOST_STEPS))
         if len(steps) <= limit:
             return steps, values
-        buckets = steps >> (int(steps[-1] - steps[0]) // (limit - 1)).bit_length()
+        buckets = steps // bucket_width(int(steps[0]), int(steps[-1]), limit)
         sizes = np.nan_to_num((values[:, 0].astype(float) ** 2).sum(1), nan=np.inf)
         order = np.lexsort((-sizes, buckets))
         kept = order[np.unique(buckets[order], return_index=True)[1]]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtrain.tracking.format import images, records
-from nbtrain.views.model import logged_tables
+from nbtrain.views.model import table_pictures
 from nbtrain.views.model.snapshot import Picture, Window
 from nbtrain.views.model.wire import narrow
 
@@ -25,7 +25,7 @@ def draw(kind: str, step: int, value: Any, room: int, window: Window | None = No
         more = f"… ({len(value) - _MAX_TEXT:,} more characters)" * (len(value) > _MAX_TEXT)
         return Picture(step, "text", text=value[:_MAX_TEXT] + more)
     if kind == records.TABLE:
-        return logged_tables.draw(step, value, room)
+        return table_pictures.draw(step, value, room)
     if kind == records.HISTOGRAM:
         return _histogram(step, value)
     known = Picture(step, "array", value.shape, value.dtype.name)

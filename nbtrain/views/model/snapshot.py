@@ -10,8 +10,6 @@ import numpy as np
 from nbtrain.tracking.format.annotations import Labels
 from nbtrain.tracking.format.explanations import Summary
 from nbtrain.tracking.format.manifest import Progress
-from nbtrain.views.model.kept_rows import Stray
-from nbtrain.views.model.thinned_changes import ChangeView
 
 Window = tuple[tuple[int, int], ...]  # for each axis of a tensor, a start and a stop
 
@@ -46,6 +44,14 @@ class Series:
 
 
 @dataclass(frozen=True)
+class Stray:
+    """A replica that stands out, and why: "high", "low" or "not finite"."""
+
+    replica: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class ReplicaColumn:
     """One metric at some steps: `values` is `[steps, replicas]`, and `overall` the global value."""
 
@@ -60,7 +66,7 @@ class ReplicaColumn:
 @dataclass(frozen=True)
 class Picture:
     """`form` is "array", "histogram" (rows of left edge, right edge and count), "image" (a data URI
-    in `text`), "table" (see `logged_tables`) or "text".
+    in `text`), "table" (see `table_pictures`) or "text".
 
     An array's `values` are all of it, or with a `window` that part, in which each value stands for
     a block of so many cells along each axis.
@@ -111,6 +117,13 @@ class SpikesView:
     key: str
     count: int
     largest: Points
+
+
+@dataclass(frozen=True)
+class ChangeView:
+    step: int
+    name: str
+    value: str
 
 
 @dataclass(frozen=True)

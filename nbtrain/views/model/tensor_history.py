@@ -9,9 +9,10 @@ import numpy as np
 
 from nbtrain.tracking.format import annotations, records
 from nbtrain.tracking.format.records import Record
-from nbtrain.views.model import logged_tables
+from nbtrain.views.model import table_pictures
 from nbtrain.views.model.pictures import OVERVIEW_CELLS, draw, part_of
 from nbtrain.views.model.snapshot import Picture, TensorView
+from nbtrain.views.model.thinning import EveryNth
 
 _KEPT_STEPS = 4096
 _LEAST_PICTURES = 32
@@ -25,24 +26,19 @@ class TensorHistory:
     def __init__(self, room: int) -> None:
         self._room = room
         self._labels: dict[int, str] = {}  # by the steps from which on they hold
+        self._captions: dict[int, str] = {}
         self.begin("")
 
+    @property
+    def count(self) -> int:
+        return self._steps.count
+
     def begin(self, kind: str) -> None:
-        self.kind, self.count, self.last = kind, 0, -1
-        self._steps: dict[int, int] = {}  # by their ordinal, as are the pictures
-        self._pictures: dict[int, tuple[int, Callable[[], Picture]]] = {}
-        self._captions: dict[int, str] = getattr(self, "_captions", {})
+        self.kind, self.last = kind, -1
+        self._steps = EveryNth[int]()
+        self._pictures = EveryNth[tuple[int, Callable[[], Picture]]]()
 
     def add(self, record: Record) -> None:
-        first, self.count = self.count, self.count + len(record.steps)
-        self.last = int(record.steps[-1])
-
-        def renew(kept: dict[int, Any], limit: int, make: Any) -> dict[int, Any]:
-            stride = 1 << ((self.count - 1) // limit).bit_length()
-            new = {*range(first + -first % stride, self.count, stride), self.count - 1}
-            old = {number: item for number, item in kept.items() if number % stride == 0}
-            return old | {number: make(number - first) for number in sorted(new)}
-
         def picture(i: int) -> tuple[int, Callable[[], Picture]]:
             step = int(record.steps[i])
             value = record.values[i] if self.kind == records.TEXT else record.values[i, ...].copy()
@@ -52,27 +48,24 @@ class TensorHistory:
             drawn = lazy()  # now, so that the large value is not kept
             return step, lambda: drawn
 
+        count, self.last = len(record.steps), int(record.steps[-1])
         each = 500 + min(_nbytes(record.values[-1]), _LAZY_BYTES)
-        self._steps = renew(self._steps, _KEPT_STEPS, lambda i: int(record.steps[i]))
-        self._pictures = renew(self._pictures, max(_LEAST_PICTURES, self._room // each), picture)
+        self._steps.add(count, lambda i: int(record.steps[i]), _KEPT_STEPS)
+        self._pictures.add(count, picture, max(_LEAST_PICTURES, self._room // each))
         if len(self._captions) > 2 * len(self._pictures):
-            steps = {step for step, _ in self._pictures.values()}
-            self._captions = {
-                k: x for k, x in self._captions.items() if k in steps or k > self.last
-            }
+            held = {k: self._captions[k] for k, _ in self._pictures if k in self._captions}
+            self._captions = held | {k: x for k, x in self._captions.items() if k > self.last}
         if len(self._labels) > 2 * len(self._pictures):
-            held = {k: annotations.labels_at(self._labels, k) for k, _ in self._pictures.values()}
+            held = {k: annotations.labels_at(self._labels, k) for k, _ in self._pictures}
             self._labels = held | {k: x for k, x in self._labels.items() if k > self.last}
 
-    def annotate(self, note: Record) -> None:
-        if note.key.startswith(annotations.LABELS):
-            self._labels |= dict(zip(note.steps.tolist(), map(str, note.values), strict=True))
-        else:
-            self._captions |= dict(zip(note.steps.tolist(), map(str, note.values), strict=True))
+    def annotate(self, key: str, notes: dict[int, str]) -> None:
+        texts = self._labels if key.startswith(annotations.LABELS) else self._captions
+        texts.update({step: str(text) for step, text in notes.items()})
 
     def view(self, key: str, budget: int) -> TensorView:
         """The newest picture, and as many earlier ones, evenly spaced, as fit in `budget` bytes."""
-        kept, steps = [lazy for _, lazy in self._pictures.values()], list(self._steps.values())
+        kept, steps = [lazy for _, lazy in self._pictures], list(self._steps)
         newest = kept[-1]()
         if newest.size > budget:
             newest = _coarse(newest, budget)
@@ -103,7 +96,7 @@ class TensorHistory:
 
 def _coarse(picture: Picture, budget: int) -> Picture:
     if picture.form == "table":
-        return logged_tables.within(picture, budget)
+        return table_pictures.within(picture, budget)
     if picture.form != "array" or picture.window is not None or picture.size <= budget:
         return picture
     return part_of(picture, None, int(np.clip(budget // 4, 256, OVERVIEW_CELLS)))

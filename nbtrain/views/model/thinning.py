@@ -1,14 +1,26 @@
-"""Series of any length in bounded memory. Each bucket keeps its extremes, so no spike is lost."""
+"""The ways to hold a series of any length in bounded memory, each for its own purpose.
+
+- `Line` keeps the extremes of each bucket of steps, so that no spike is lost.
+- `KeptRows` holds the recorded values, at the steps that the lines have chosen.
+- `SharedSample` keeps the same steps in every run, so that a mean over runs is exact.
+- `EveryNth` keeps evenly spaced items that have no order of size, such as images and changes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from nbtrain.tracking.format import records
+from nbtrain.tracking.format.records import Record
 
-def _width(first: int, last: int, limit: int) -> int:
+RECENT_ROWS = 64
+Item = TypeVar("Item")
+
+
+def bucket_width(first: int, last: int, limit: int) -> int:
     """A power of two, so that buckets only ever merge whole."""
     return 1 << ((last - first) // max(1, limit - 1)).bit_length()
 
@@ -47,6 +59,11 @@ class Buckets(NamedTuple):
     @classmethod
     def of(cls, steps: np.ndarray, low: np.ndarray, high: np.ndarray) -> Buckets:
         return cls(steps, low, steps, high, low, np.broadcast_to(1.0, len(steps)))
+
+    def means(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each bucket's mean, at a step between those of its extremes."""
+        middles = (self.low_step + self.high_step) // 2
+        return middles, (self.total / self.size).clip(self.low, self.high)
 
     def by_width(self, width: int) -> Buckets:
         return self.merged(_starts(self.low_step, width))
@@ -131,4 +148,100 @@ class Line:
         return self.marks[np.sort(firsts)]
 
     def _width_for(self, limit: int) -> int:
-        return 1 if self.count <= limit else _width(self.first, self.last, limit)
+        return 1 if self.count <= limit else bucket_width(self.first, self.last, limit)
+
+
+class KeptRows:
+    """One key's values, or its replicas', each exactly as it was recorded."""
+
+    def __init__(self) -> None:
+        self.count = self.nbytes = 0  # of all that were added; and of those that are held
+        self._parts: list[Record] = []
+
+    def add(self, record: Record) -> None:
+        self._parts.append(record)
+        self.count += len(record.steps)
+        self.nbytes += record.steps.nbytes + record.values.nbytes
+
+    @property
+    def first(self) -> int:
+        return int(self._parts[0].steps[0])
+
+    @property
+    def all(self) -> Record:
+        if len(self._parts) > 1:
+            self._parts = [records.join(self._parts)]
+        return self._parts[0]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.all.steps) == self.count
+
+    def at(self, steps: np.ndarray) -> Record:
+        """Those of the steps that are held."""
+        return self.all.where(self._indices(steps))
+
+    def keep(self, steps: np.ndarray, after: int) -> None:
+        """These ascending steps, all after a step, and the most recent ones."""
+        held = self.all
+        count = len(held.steps)
+        tail = min(int(np.searchsorted(held.steps, after, "right")), max(0, count - RECENT_ROWS))
+        chosen = np.concatenate([(own := self._indices(steps))[own < tail], np.arange(tail, count)])
+        self._parts = [held := held.where(chosen)]
+        self.nbytes = held.steps.nbytes + held.values.nbytes
+
+    def _indices(self, steps: np.ndarray) -> np.ndarray:
+        own = self.all.steps
+        found = np.searchsorted(own, steps).clip(max=len(own) - 1)
+        return found[own[found] == steps]
+
+
+class SharedSample:
+    """It has the steps whose draw lies under `share`. The draw depends on the step alone."""
+
+    def __init__(self, limit: int) -> None:
+        self.share, self._limit = 1.0, limit
+        self._steps, self._values = np.zeros(0, np.int64), np.zeros(0)
+
+    def add(self, steps: np.ndarray, values: np.ndarray) -> None:
+        self._steps = np.concatenate([self._steps, steps])
+        self._values = np.concatenate([self._values, values])
+        if self.share < 1 or len(self._steps) > self._limit:
+            self._steps, self._values = self.at(self.share)
+        while len(self._steps) > self._limit:
+            self.share /= 2
+            self._steps, self._values = self.at(self.share)
+
+    def at(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """For a share up to its own."""
+        kept = _draw(self._steps) < share if share < 1 else slice(None)
+        return self._steps[kept], self._values[kept]
+
+
+def _draw(steps: np.ndarray) -> np.ndarray:
+    """From 0 to 1, with no pattern that evaluations could meet. The first steps get 0."""
+    mixed = steps.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return np.where(steps <= 1, 0, (mixed >> np.uint64(40)) / 2**24)
+
+
+class EveryNth(Generic[Item]):
+    """Every n-th item from the first on, and the newest. n doubles as the items come."""
+
+    def __init__(self) -> None:
+        self.count = 0  # of all that were added
+        self._kept: dict[int, Item] = {}  # by their ordinals
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._kept.values())
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def add(self, count: int, make: Callable[[int], Item], limit: int) -> None:
+        """Add `make(i) for i in range(count)`. Only the items that stay are made."""
+        first, self.count = self.count, self.count + count
+        stride = 1 << ((self.count - 1) // limit).bit_length()
+        new = {*range(first + -first % stride, self.count, stride), self.count - 1}
+        old = {number: item for number, item in self._kept.items() if number % stride == 0}
+        self._kept = old | {number: make(number - first) for number in sorted(new)}

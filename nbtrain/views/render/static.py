@@ -7,7 +7,7 @@ from dataclasses import replace
 from html import escape
 from typing import Any
 
-from nbtrain.views.model import compared, logged_tables
+from nbtrain.views.model import compared, table_pictures
 from nbtrain.views.model.snapshot import RunView, Snapshot, TensorView
 from nbtrain.views.render import explanation, svg, svg_tensors, tables
 from nbtrain.views.render.plain import number
@@ -121,7 +121,7 @@ def _tensor(tensor: TensorView) -> str:
     if shown.form == "text":
         body = f'<pre style="white-space:pre-wrap">{escape(shown.text)}</pre>'
     elif shown.form == "table":
-        head, *rows = logged_tables.rows(shown)
+        head, *rows = table_pictures.rows(shown)
         cells = [[_cell(x) for x in row] for row in rows[:_TABLE_ROWS]]
         body = _table(tables.Table(head, cells, len(head))) if head else ""
         body += _more(len(rows) - len(cells), "rows")

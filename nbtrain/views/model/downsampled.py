@@ -17,8 +17,6 @@ LEADING_KEYS = 4
 _BATCH_BYTES = 4 * 2**20
 _KEYS_WITH_SPIKES = 32
 _KEPT_SPIKES = 8
-CURVES = (records.SCALAR, records.NOTE)
-EVERYTHING = (*CURVES, records.REPLICAS, *records.PICTURED)
 
 
 class DownsampledRun:
@@ -53,7 +51,7 @@ class DownsampledRun:
                 batch, size = {}, 0
             if record.kind in records.PICTURED:
                 self._add_tensors(record.in_order())
-            elif record.kind in EVERYTHING:
+            elif record.kind in records.OF_A_HISTORY:
                 batch.setdefault((record.kind, record.key), []).append(record)
                 size += record.values.nbytes + 500
         self.add_together(list(map(records.join, batch.values())))
@@ -124,10 +122,8 @@ class DownsampledRun:
             sample.add(record.steps, low)
             return False
         if record.kind == records.SCALAR and line.count == len(record.steps):
-            is_first_loss = (
-                "loss" in record.key.lower() and "/" not in record.key and not self.spikes
-            )
-            if is_first_loss or record.key in ("loss", "train/loss"):
+            is_training_loss = "loss" in record.key.lower() and "/" not in record.key
+            if (is_training_loss and not self.spikes) or record.key in ("loss", "train/loss"):
                 self.spikes = {record.key: SpikeFinder(_KEPT_SPIKES)}
         if record.kind == records.SCALAR and record.key in self.spikes:
             self.spikes[record.key].add(record.steps, low)

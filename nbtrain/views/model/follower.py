@@ -11,19 +11,21 @@ from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read.reader import Cursor, Reader
-from nbtrain.views.model.downsampled import BUCKETS, CURVES, EVERYTHING, DownsampledRun
+from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
 
-_NUMBERS = records.SCALAR, records.REPLICAS
 _KEYS_AT_ONCE = 8
 _KEPT_KEYS = 16  # a run with more is read anew for each zoom, and only in part
 
 
 class Follower:
+    """One run as a view holds it. A run that is `compared` needs only its curves and notes."""
+
     def __init__(
-        self, source: RunSource, kinds: tuple[str, ...] = EVERYTHING, buckets: int = BUCKETS
+        self, source: RunSource, buckets: int = BUCKETS, *, compared: bool = False
     ) -> None:
-        self.source = source
-        self._kinds, self._buckets = kinds, buckets
+        self.source, self._buckets, self._compared = source, buckets, compared
+        self._numbers = (records.SCALAR,) if compared else (records.SCALAR, records.REPLICAS)
+        self._others = (records.NOTE,) if compared else (records.NOTE, *records.PICTURED)
         self.downsampled = self._empty()
         self.manifest: Manifest = source.known
         self.version: tuple[object, ...] = ()
@@ -34,70 +36,58 @@ class Follower:
     def update(self) -> tuple[object, ...]:
         """Take in what is new. Returns something that differs whenever the view would."""
         self._take_in()
-        manifest = self.manifest
-        state = manifest.status, manifest.step, manifest.progress.phase, manifest.latest_changes
-        self.version = (
-            self._restarts,
-            self._read,
-            self.marks,
-            *state,
-            manifest.progress.receipts[-1:],
-        )
+        manifest, progress = self.manifest, self.manifest.progress
+        state = manifest.status, manifest.step, progress.phase, manifest.latest_changes
+        self.version = self._restarts, self._read, self.marks, *state, progress.receipts[-1:]
         return self.version
 
     def between(self, first: float, last: float) -> DownsampledRun:
         """The numbers at some steps alone, and one more on each side, at full detail."""
         reader, downsampled, parts = self.source.reader(), self._empty(), []
-        keeps = self._kinds != CURVES and len(self.downsampled.lines) <= _KEPT_KEYS
-        for key in self.downsampled.lines:
-            for kind in (kind for kind in _NUMBERS if kind in self._kinds):
-                series = (
-                    reader.series(kind, key) if keeps else reader.around(kind, key, first, last)
-                )
-                if series is not None:
-                    start, stop = np.searchsorted(series.steps, np.array([first, last], np.int64))
-                    stop += 1 + np.count_nonzero(series.steps[stop : stop + 1] == last)
-                    part = slice(max(0, start - 1), stop)
-                    parts.append(series.where(part if keeps else np.r_[: len(series.steps)][part]))
+        keeps = not self._compared and len(self.downsampled.lines) <= _KEPT_KEYS
+        for key, kind in itertools.product(self.downsampled.lines, self._numbers):
+            series = reader.series(kind, key) if keeps else reader.around(kind, key, first, last)
+            if series is not None:
+                start, stop = np.searchsorted(series.steps, np.array([first, last], np.int64))
+                stop += 1 + np.count_nonzero(series.steps[stop : stop + 1] == last)
+                part = slice(max(0, start - 1), stop)
+                parts.append(series.where(part if keeps else np.r_[: len(series.steps)][part]))
         downsampled.add_together(parts)
         own = self.downsampled
         downsampled.clock, downsampled.changes = own.clock, own.changes
         if own.layers.count:
             downsampled.layers.labels = own.layers.labels
             with reader.pinned():
-                downsampled.add(
-                    reader.tensors_in_order(records.TENSOR, records.LAYERS, first, last)
-                )
+                norms = reader.tensors_in_order(records.TENSOR, records.LAYERS, first, last)
+                downsampled.add(norms)
         return downsampled
 
     def _empty(self) -> DownsampledRun:
-        return DownsampledRun(self._buckets, compared=self._kinds == CURVES)
+        return DownsampledRun(self._buckets, compared=self._compared)
 
     def _take_in(self) -> None:
         self.manifest = self.source.manifest()
-        if not self._kinds:
-            return
         with self.source.reader(after_manifest=True).pinned() as reader:
             cursor, self._cursor = self._cursor, None  # after an Interrupt, start anew
             if cursor is None or not reader.can_go_on(cursor):
                 cursor, self.downsampled = Cursor(), self._empty()
                 self._restarts += 1
-            self.downsampled.add(reader.since(cursor, self._kinds))
+            self.downsampled.add(reader.since(cursor, (*self._numbers, *self._others)))
             if self.downsampled.out_of_order:
                 self._rebuild(reader)
             self._cursor, self._read, self.remarks = cursor, cursor.records, reader.remarks()
-        if self._kinds != CURVES:
+        if not self._compared:
             self.marks = tags.read(self.source.folder)
 
     def _rebuild(self, reader: Reader) -> None:
         """A step was logged again, or late. Only the reader can say which value counts."""
         self.downsampled = self._empty()
-        keys, kinds = reader.keys(records.SCALAR), [k for k in _NUMBERS if k in self._kinds]
+        keys = reader.keys(records.SCALAR)
         for start in range(0, len(keys), _KEYS_AT_ONCE):
-            names = itertools.product(kinds, keys[start : start + _KEYS_AT_ONCE])
+            names = itertools.product(self._numbers, keys[start : start + _KEYS_AT_ONCE])
             found = (reader.series(kind, key, keep=False) for kind, key in names)
             self.downsampled.add_together([series for series in found if series is not None])
-        for kind in (kind for kind in self._kinds if kind not in _NUMBERS):
+        for kind in self._others:
             for key in reader.keys(kind):
                 if kind in records.PICTURED:
                     self.downsampled.add(reader.tensors_in_order(kind, key))

@@ -22,7 +22,7 @@ OVERVIEW_CELLS = 64 * 64
 def draw(kind: str, step: int, value: Any, room: int, window: Window | None = None) -> Picture:
     """An array is whole if it fits in `room` bytes, and no window is asked for."""
     if kind == records.TEXT:
-        more = f"… ({len(value) - _MAX_TEXT:,} more characters)" * (len(value) > _MAX_TEXT)
+        more = f"… ({len(value) - _MAX_TEXT:,} more characters)" if len(value) > _MAX_TEXT else ""
         return Picture(step, "text", text=value[:_MAX_TEXT] + more)
     if kind == records.TABLE:
         return table_pictures.draw(step, value, room)
@@ -30,15 +30,14 @@ def draw(kind: str, step: int, value: Any, room: int, window: Window | None = No
         return _histogram(step, value)
     known = Picture(step, "array", value.shape, value.dtype.name)
     if kind == records.IMAGE:
-        stats = {
-            k: x for k, x in _stats(records.widen(value.real)).items() if k not in ("mean", "std")
-        }
+        stats = _stats(records.widen(value.real))
+        stats = {name: x for name, x in stats.items() if name not in ("mean", "std")}
         text, note = data_uri(images.pixels(value)), images.reading(value)
         return replace(known, form="image", text=text, stats=stats, note=note)
     if not value.size or not value.ndim:
         return replace(known, form="text", text=str(value.tolist()) if value.size else "(empty)")
     numbers = np.abs(value) if value.dtype.kind == "c" else records.widen(value)
-    note = "magnitudes" * (value.dtype.kind == "c")
+    note = "magnitudes" if value.dtype.kind == "c" else ""
     whole = replace(known, stats=_stats(numbers), values=numbers, note=note)
     if window is None and value.size <= room and (values := narrow(numbers)).nbytes <= room:
         return replace(whole, values=values)

@@ -54,9 +54,8 @@ def rows(picture: Picture) -> list[list[Any]]:
 
 def _cell(value: Any) -> Any:
     value = value.item() if isinstance(value, np.number) else value
-    if (type(value) is int and abs(value) <= 2**53) or (
-        type(value) is float and math.isfinite(value)
-    ):
+    is_exact_int = type(value) is int and abs(value) <= 2**53
+    if is_exact_int or (type(value) is float and math.isfinite(value)):
         return value
     text = str(value)
     return text if len(text) <= _MAX_CELL else text[:_MAX_CELL] + "…"

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from nbtrain.tracking.read import groups
 from nbtrain.tracking.read.groups import AUTO
 from nbtrain.tracking.read.reader import Reader
 from nbtrain.views.model import compared, curves
-from nbtrain.views.model.downsampled import BUCKETS, CURVES, EVERYTHING, DownsampledRun
+from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
 from nbtrain.views.model.follower import Follower
 from nbtrain.views.model.pictures import draw
 from nbtrain.views.model.snapshot import (
@@ -24,10 +25,12 @@ from nbtrain.views.model.snapshot import (
     Points,
     Query,
     RunView,
+    Series,
     Snapshot,
     SpikesView,
     SweepView,
     TensorView,
+    Window,
 )
 
 LIVE_BYTES = 160_000
@@ -62,10 +65,9 @@ class ViewModel:
         """These from now on. What was read of any of them stays."""
         known = {id(one.source): one for one in self.followers}
         self._unlisted = max(0, len(sources) - MAX_COMPARED_RUNS)
-        kinds = CURVES if self.compare else EVERYTHING
         buckets = self._buckets if len(sources) <= 32 else max(_LEAST_BUCKETS, self._buckets // 4)
         self.followers = [
-            known.get(id(source)) or Follower(source, kinds, buckets)
+            known.get(id(source)) or Follower(source, buckets, compared=self.compare)
             for source in sources[self._unlisted :]
         ]
 
@@ -81,7 +83,7 @@ class ViewModel:
     ) -> Snapshot:
         """The runs as last updated, in about `budget` bytes, however long they are."""
         if query.tensor is not None:
-            return Snapshot([_pinned_tensor(one, query) for one in self.followers[:1]], False, 0)
+            return Snapshot([_tensor(one, query) for one in self.followers[:1]], False, 0)
         if self.compare:
             return self._comparison(_COMPARED_BYTES * budget, query, paths)
         (follower,) = self.followers
@@ -91,7 +93,8 @@ class ViewModel:
         view, left_out = _fill(view, run, budget, query)
         tags, notes = follower.marks
         notes = notes if len(notes) <= budget // 20 else f"{notes[: budget // 20]}… (see run.notes)"
-        view = replace(_with_changes(view, follower, budget), tags=tags, notes=notes)
+        view = replace(view, clock=_clock(run, BUCKETS), tags=tags, notes=notes)
+        view = _with_changes(view, follower, budget)
         return Snapshot([view], False, left_out, self.notes + follower.remarks)
 
     def _comparison(self, budget: int, query: Query, paths: bool) -> Snapshot:
@@ -157,9 +160,7 @@ def _header(follower: Follower, paths: bool, room: int, first: Sequence[str] = (
 
     provenance = dict(manifest.provenance)
     if devices := provenance.get("devices"):
-        provenance["devices"] = ", ".join(
-            f"{devices.count(d)} x {d}" for d in dict.fromkeys(devices)
-        )
+        provenance["devices"] = ", ".join(f"{n} x {kind}" for kind, n in Counter(devices).items())
     summary = list(manifest.summary.items())[:room]
     return RunView(
         name=manifest.name,
@@ -184,21 +185,19 @@ def _cut(text: str) -> str:
     return f"{text[:190]}… {zlib.crc32(text.encode(errors='replace')):08x}"
 
 
-def _as_a_branch(view: RunView, own: Follower, all: list[Follower]) -> RunView:
-    """Beside its parent, a fork's curves begin where it left that."""
+def _as_a_branch(view: RunView, own: Follower, followers: list[Follower]) -> RunView:
+    """The view of a fork beside its parent: its curves begin where it left that."""
     parent = own.manifest.parent
-    if not parent or not any(
-        one.manifest.id == parent["id"] and one.downsampled.lines for one in all
-    ):
+    drawn = (one.manifest.id for one in followers if one.downsampled.lines)
+    if not parent or parent["id"] not in drawn:
         return view
     step = parent["step"]
 
     def later(points: Any) -> Any:
-        start = np.searchsorted(points.steps, step, "right") - 1 if points else 0
-        arrays = (
-            {k: x for k, x in vars(points).items() if isinstance(x, np.ndarray)} if points else {}
-        )
-        return points and replace(points, **{k: x[max(0, start) :] for k, x in arrays.items()})
+        if points is None:
+            return None
+        start = max(0, np.searchsorted(points.steps, step, "right") - 1)
+        return replace(points, steps=points.steps[start:], values=points.values[start:])
 
     series = [replace(later(x), means=later(x.means), sample=later(x.sample)) for x in view.series]
     return replace(view, series=series, changes=[x for x in view.changes if x.step >= step])
@@ -235,48 +234,46 @@ def _fill(view: RunView, run: DownsampledRun, budget: int, query: Query) -> tupl
         if left < -budget // 4 and tensors:
             break
         tensors.append(tensor)
-    filled = replace(
-        view,
-        clock=_clock(run, BUCKETS),
-        series=found.series,
-        replicas=found.replicas,
-        tensors=tensors,
-    )
-    return filled, len(lines) - len(found.series) + len(stored) - len(tensors)
+    view = replace(view, series=found.series, replicas=found.replicas, tensors=tensors)
+    return view, len(lines) - len(found.series) + len(stored) - len(tensors)
 
 
-def _pinned_tensor(follower: Follower, query: Query) -> RunView:
-    with follower.source.reader().pinned() as reader:
-        return _tensor(_header(follower, False, 0), reader, query)
-
-
-def _tensor(view: RunView, reader: Reader, query: Query) -> RunView:
+def _tensor(follower: Follower, query: Query) -> RunView:
     """The answer to a query of a tensor, from the run itself."""
-    key = str(query.tensor)
-    labels = reader.notes(annotations.LABELS + key)
-    if query.steps is not None:
-        some = DownsampledRun(BUCKETS)
-        some.add(filter(None, [reader.series(records.NOTE, annotations.LABELS + key)]))
-        some.add(reader.tensors_in_order(records.TENSOR, key, *query.steps))
-        found = [one.view(key, 4 * LIVE_BYTES) for one in some.histories.values() if one.count]
-        return replace(view, tensors=found)
-    if query.step is None:
-        index, cell = [start for start, _ in query.window or ()], DownsampledRun(BUCKETS)
-        at: Any = (slice(None), *index)
-        cell.add(
-            records.Record(records.SCALAR, key, one.steps, records.widen(one.values[at]))
-            for one in reader.tensors_in_order(records.TENSOR, key)
-            if one.values.ndim == len(index) + 1
-            if all(0 <= i < size for i, size in zip(index, one.values.shape[1:], strict=True))
-        )
-        return replace(view, series=curves.within(cell, list(cell.lines), LIVE_BYTES).series)
-    kinds = [kind for kind in records.PICTURED if query.step in reader.outline(kind, key)]
+    view, key = _header(follower, False, 0), str(query.tensor)
+    with follower.source.reader().pinned() as reader:
+        if query.steps is not None:
+            return replace(view, tensors=_tensor_between(reader, key, *query.steps))
+        if query.step is None:
+            return replace(view, series=_cell_curve(reader, key, query.window or ()))
+        return replace(view, tensors=_tensor_at(reader, key, query.step, query.window))
+
+
+def _tensor_between(reader: Reader, key: str, first: float, last: float) -> list[TensorView]:
+    some = DownsampledRun(BUCKETS)
+    some.add(filter(None, [reader.series(records.NOTE, annotations.LABELS + key)]))
+    some.add(reader.tensors_in_order(records.TENSOR, key, first, last))
+    return [one.view(key, 4 * LIVE_BYTES) for one in some.histories.values() if one.count]
+
+
+def _cell_curve(reader: Reader, key: str, window: Window) -> list[Series]:
+    index, cell = [start for start, _ in window], DownsampledRun(BUCKETS)
+    at: Any = (slice(None), *index)
+    cell.add(
+        records.Record(records.SCALAR, key, one.steps, records.widen(one.values[at]))
+        for one in reader.tensors_in_order(records.TENSOR, key)
+        if one.values.ndim == len(index) + 1
+        if all(0 <= i < size for i, size in zip(index, one.values.shape[1:], strict=True))
+    )
+    return curves.within(cell, list(cell.lines), LIVE_BYTES).series
+
+
+def _tensor_at(reader: Reader, key: str, step: int, window: Window | None) -> list[TensorView]:
+    kinds = [kind for kind in records.PICTURED if step in reader.outline(kind, key)]
     if not kinds:
-        return view
-    value = reader.tensor(kinds[0], key, query.step)
-    picture = draw(kinds[0], query.step, value, LIVE_BYTES, query.window)
-    if (notes := reader.series(records.NOTE, annotations.CAPTION + key)) is not None:
-        picture = replace(picture, caption="".join(notes.values[notes.steps == query.step]))
-    own = annotations.read_labels(annotations.labels_at(labels, query.step))
-    picture = replace(picture, labels=own)
-    return replace(view, tensors=[TensorView(key, 1, np.array([query.step]), [picture])])
+        return []
+    picture = draw(kinds[0], step, reader.tensor(kinds[0], key, step), LIVE_BYTES, window)
+    caption = reader.notes(annotations.CAPTION + key).get(step, "")
+    labels = annotations.labels_at(reader.notes(annotations.LABELS + key), step)
+    picture = replace(picture, caption=caption, labels=annotations.read_labels(labels))
+    return [TensorView(key, 1, np.array([step]), [picture])]

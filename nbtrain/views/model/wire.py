@@ -42,10 +42,8 @@ def narrow(array: np.ndarray) -> np.ndarray:
     """In the smallest type of the page's that changes no value."""
     if array.dtype.kind in "biu":
         low, high = int(array.min(initial=0)), int(array.max(initial=0))
-        kinds = (np.uint8, np.int16, np.int32)
-        fitting = (
-            kind for kind in kinds if np.iinfo(kind).min <= low <= high <= np.iinfo(kind).max
-        )
+        kinds = np.iinfo(np.uint8), np.iinfo(np.int16), np.iinfo(np.int32)
+        fitting = (kind.dtype for kind in kinds if kind.min <= low <= high <= kind.max)
         return array.astype(next(fitting, np.float64), copy=False)
     with np.errstate(all="ignore"):
         single = array.astype(np.float32, copy=False)

@@ -11,11 +11,7 @@ _CODE = "margin:4px 0;padding:6px 8px;background:#8881;white-space:pre-wrap;over
 
 def text(summary: Summary) -> str:
     parts = ["\n".join(map(printable, [summary.sentence, *summary.notes]))]
-    parts += [
-        align(table, labels)
-        for table, labels in ((summary.examples, 0), (summary.layers, 1))
-        if table
-    ]
+    parts += filter(None, [align(summary.examples, 0), align(summary.layers, 1)])
     if summary.code:
         parts.append(printable(summary.place) + f":\n  {printable(summary.code)}")
     if summary.advice:

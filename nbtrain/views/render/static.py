@@ -8,7 +8,7 @@ from html import escape
 from typing import Any
 
 from nbtrain.views.model import compared, table_pictures
-from nbtrain.views.model.snapshot import RunView, Snapshot, TensorView
+from nbtrain.views.model.snapshot import LayersView, RunView, Snapshot, TensorView
 from nbtrain.views.render import explanation, svg, svg_tensors, tables
 from nbtrain.views.render.plain import number
 
@@ -30,11 +30,10 @@ def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
     """With at most so many charts, and half as many tensors."""
     runs, parts = snapshot.runs, list(map(_note, snapshot.notes))
     if snapshot.compare:
-        table: tables.Table | None = tables.comparison(snapshot, limit=figures * 3)
-        assert table is not None
-        more = _more(len(table.rows[figures * 12 :]), "rows")
-        table = replace(table, rows=table.rows[: figures * 12])
-        parts += [f"<p><b>{len(runs)} runs</b></p>", _table(table, coloured=True), more]
+        whole = tables.comparison(snapshot, limit=figures * 3)
+        shown = replace(whole, rows=whole.rows[: figures * 12])
+        parts += [f"<p><b>{len(runs)} runs</b></p>", _table(shown, coloured=True)]
+        parts.append(_more(len(whole.rows) - len(shown.rows), "rows"))
         parts.append(_compared_charts(snapshot, figures))
     else:
         (run,) = runs
@@ -44,7 +43,8 @@ def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
         parts += [_note(", ".join(run.tags)), _note(run.notes)]
         parts += [_note(run.progress.error), _charts(run, figures)]
         parts += [_note(tables.spikes(run)), *map(explanation.html, run.explanations)]
-        parts.append(_note(tables.more_explanations(run)))
+        if run.more_explanations:
+            parts.append(_note(f"{run.more_explanations:,} earlier explanations are left out."))
         if (table := tables.replicas(run, limit=figures * 3)) is not None:
             parts.append(_table(table))
         if run.series and (table is None or report or len(run.series) > len(run.replicas)):
@@ -104,16 +104,16 @@ def _figures(charts: dict[str, list[tuple[str, svg.Curve]]], changed: Any, limit
 def _tensors(run: RunView, limit: int) -> str:
     figures = list(map(_tensor, run.tensors[:limit]))
     more = _more(len(run.tensors) - len(figures), "tensors")
-    if (layers := run.layers) is not None:
-        image = f'<img src="{svg_tensors.layers(layers)}" alt="layers" style="min-width:200px">'
-        some = (
-            f"{len(layers.steps):,} of {layers.count:,} steps, each the largest of those around it"
-        )
-        beside = f" {escape(layers.kinds[0])} norms, on a log scale"
-        figures.insert(
-            0, _figure("layers", beside, image + _note(some * (len(layers.steps) < layers.count)))
-        )
+    if run.layers is not None:
+        figures.insert(0, _layers(run.layers))
     return f"<div>{' '.join(figures)}</div>{more}"
+
+
+def _layers(layers: LayersView) -> str:
+    body = f'<img src="{svg_tensors.layers(layers)}" alt="layers" style="min-width:200px">'
+    if (shown := len(layers.steps)) < layers.count:
+        body += _note(f"{shown:,} of {layers.count:,} steps, each the largest of those around it")
+    return _figure("layers", f" {escape(layers.kinds[0])} norms, on a log scale", body)
 
 
 def _tensor(tensor: TensorView) -> str:
@@ -131,7 +131,7 @@ def _tensor(tensor: TensorView) -> str:
             source, note = svg_tensors.picture(shown, tensor.labels)
         body = f'<img src="{source}" alt="{escape(tensor.key)}" style="min-width:200px">'
     kind = f"{shown.dtype}{list(shown.shape)}, " if shown.dtype else ""
-    earlier = f", the last of {tensor.count:,}" * (tensor.count > 1)
+    earlier = f", the last of {tensor.count:,}" if tensor.count > 1 else ""
     stats = [f"{name} {number(value, 3)}" for name, value in shown.stats.items()]
     below = " · ".join(filter(None, [shown.caption, *stats, shown.note, note]))
     return _figure(tensor.key, f" {kind}step {shown.step:,}{earlier}", body + _note(below))
@@ -175,7 +175,7 @@ def _swatch(colour: int) -> str:
 
 
 def _more(count: int, what: str) -> str:
-    return _note(f"{count:,} more {what} are only in the interactive dashboard." * bool(count))
+    return _note(f"{count:,} more {what} are only in the interactive dashboard.") if count else ""
 
 
 def _note(text: str) -> str:

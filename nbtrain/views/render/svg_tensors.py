@@ -28,19 +28,15 @@ def picture(shown: Picture, labels: Labels) -> tuple[str, str]:
     values = shown.values.reshape([shown.values.shape[axis] for axis in axes]).astype(float)
     ticks = [_ticks(shown, axis, labels) for axis in axes]
     index = ", ".join(":" if axis in axes else "0" for axis in range(len(shown.shape)))
-    notes = [f"the slice [{index}]"] * int(
-        np.prod(shown.shape) > np.prod([b - a for a, b in shown.window])
-    )
+    is_whole = all(pair == (0, size) for pair, size in zip(shown.window, shown.shape, strict=True))
+    notes = [] if is_whole else [f"the slice [{index}]"]
     notes += ["each cell is its block's value of the largest magnitude"] * (max(shown.blocks) > 1)
     titles = [labels[axis][0] for axis in axes] if len(labels) == len(shown.shape) else []
     notes += [" by ".join(titles)] * any(titles)
+    if len(axes) == 2:
+        return _heat(values, ticks[0], ticks[1]), "; ".join(notes)
     edges = np.arange(len(values), dtype=float)
-    image = (
-        _heat(values, ticks[0], ticks[1])
-        if len(axes) == 2
-        else _bars(edges, edges + 1, values, ticks[0])
-    )
-    return image, "; ".join(notes)
+    return _bars(edges, edges + 1, values, ticks[0]), "; ".join(notes)
 
 
 def layers(view: LayersView) -> str:
@@ -116,7 +112,7 @@ def _heat(
         for (r, c), cell in zip(np.ndindex(values.shape), cells, strict=True):
             strong = not abs(values[r, c]) < 0.2 * largest
             at = _LEFT + (c + 0.5) * width, _TOP + (r + 0.5) * height + 3
-            parts.append(text(*at, cell, 'fill="#000"' * strong))
+            parts.append(text(*at, cell, 'fill="#000"' if strong else ""))
         parts.append("</g>")
     return uri(parts, _WIDTH, round(bottom) + 44)
 

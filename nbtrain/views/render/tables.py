@@ -52,9 +52,8 @@ def facts(run: RunView) -> list[str]:
     if running and total and progress.steps_per_second:
         found.append(f"{duration(max(0, total - run.step) / progress.steps_per_second)} left")
     if progress.epoch or progress.total_epochs:
-        found.append(
-            f"epoch {progress.epoch}" + (f"/{progress.total_epochs}" * bool(progress.total_epochs))
-        )
+        of_all = f"/{progress.total_epochs}" if progress.total_epochs else ""
+        found.append(f"epoch {progress.epoch}{of_all}")
     if progress.examples_per_second:
         found.append(f"{short(progress.examples_per_second)} examples/s")
     elif progress.steps_per_second:
@@ -77,12 +76,6 @@ def spikes(run: RunView) -> str:
     listed = [f"{number(x)} at step {step:,}" for step, x in zip(steps, values, strict=True)]
     listed += [f"{run.spikes.count - len(steps):,} more"] * (run.spikes.count > len(steps))
     return f"Spikes of {run.spikes.key}: {'; '.join(listed)}."
-
-
-def more_explanations(run: RunView) -> str:
-    return f"{run.more_explanations:,} earlier explanations are left out." * bool(
-        run.more_explanations
-    )
 
 
 def latest(run: RunView, digits: int = 4) -> Table:
@@ -120,7 +113,7 @@ def changes(runs: list[RunView], *, compare: bool = False) -> Table | None:
     rows = [[run.name, f"{x.step:,}", x.name, x.value] for run in runs for x in run.changes]
     head, more = ["run", "after step", "change", "value"], sum(run.more_changes for run in runs)
     head, *rows = (row[not compare :] for row in (head, *rows))
-    caption = f"{more:,} more are left out. See run.changes()." * bool(more)
+    caption = f"{more:,} more are left out. See run.changes()." if more else ""
     return Table(head, rows, len(head), caption) if rows else None
 
 
@@ -152,33 +145,24 @@ def comparison(snapshot: Snapshot, digits: int = 4, limit: int = _MAX_COLUMNS) -
 
     rows = []
     for name, own in grouped(snapshot).items():
-        sound, counts = (
-            [x for x in own if not (is_grouped and x.diverged)],
-            Counter(map(_fate, own)),
-        )
+        sound = [run for run in own if not (is_grouped and run.diverged)]
+        counts = Counter("diverged" if run.diverged else run.status for run in own)
         status = ", ".join(f"{n} {k}" for k, n in counts.items()) if is_grouped else own[0].status
         row = [name, status, *(own[0].config.get(key, "") for key in differing)]
         steps = sorted(run.step for run in sound or own)
         row.append("–".join(f"{step:,}" for step in sorted({steps[0], steps[-1]})))
         for metric in metrics[:1]:
             which = 0 if metric.lower_is_better else 2
-            row.append(
-                cell([x.extremes[metric.title][which] for x in sound if metric.title in x.extremes])
-            )
-        for metric in metrics:
-            row.append(
-                cell([x.last for run in sound for x in run.series if x.chart == metric.title])
-            )
+            known = [run.extremes[metric.title] for run in sound if metric.title in run.extremes]
+            row.append(cell([extremes[which] for extremes in known]))
+        series = [one for run in sound for one in run.series]
+        row += [cell([x.last for x in series if x.chart == metric.title]) for metric in metrics]
         rows.append(row)
     head = ["group" if is_grouped else "run", "status", *differing, "step"]
     head += [f"best {one.title}" for one in metrics[:1]] + [one.title for one in metrics]
     notes = ["mean ± standard deviation, without the runs that have diverged"] * is_grouped
     notes += [f"{more:,} more columns are in runs.table()"] * bool(more)
     return Table(head, rows, 2 + len(differing), "; ".join(notes))
-
-
-def _fate(run: RunView) -> str:
-    return "diverged" if run.diverged else run.status
 
 
 def _cell(column: ReplicaColumn, replica: int) -> str:

@@ -13,17 +13,16 @@ _STABLE_DIGITS = 3
 
 def progress_line(run: RunView) -> str:
     values = [f"{series.key} {number(series.last)}" for series in run.series[:4]]
-    return printable(
-        " | ".join([f"{run.name}: {tables.state(run)}", *tables.facts(run)[:4], *values])
-    )
+    return _headline(run, [*tables.facts(run)[:4], *values])
 
 
 def full(snapshot: Snapshot) -> str:
     if snapshot.compare:
-        return _table(tables.comparison(snapshot)) if snapshot.runs else "No runs."
+        return _comparison(snapshot)
     (run,) = snapshot.runs
-    parts = [printable(" | ".join([f"{run.name}: {tables.state(run)}", *tables.facts(run)]))]
-    parts += [printable(f"tags: {', '.join(run.tags)}")] * bool(run.tags)
+    parts = [_headline(run, tables.facts(run))]
+    if run.tags:
+        parts.append(printable(f"tags: {', '.join(run.tags)}"))
     parts += ["\n".join(map(printable, x.splitlines())) for x in (run.notes, *snapshot.notes) if x]
     if run.series:
         parts.append(_table(tables.latest(run)))
@@ -41,15 +40,19 @@ def stable(snapshot: Snapshot) -> str:
     """The same text whenever the results are the same: rounded, and with no time, id or suffix."""
     if snapshot.compare:
         runs = [replace(run, name=run.base_name) for run in snapshot.runs]
-        return (
-            _table(tables.comparison(replace(snapshot, runs=runs), _STABLE_DIGITS))
-            if runs
-            else "No runs."
-        )
+        return _comparison(replace(snapshot, runs=runs), _STABLE_DIGITS)
     (run,) = snapshot.runs
     epoch = f", epoch {run.progress.epoch}" if run.progress.epoch else ""
     head = printable(f"{run.base_name}: {run.status} at step {run.step:,}{epoch}")
     return head + (f"\n{_table(tables.latest(run, _STABLE_DIGITS))}" if run.series else "")
+
+
+def _headline(run: RunView, facts: list[str]) -> str:
+    return printable(" | ".join([f"{run.name}: {tables.state(run)}", *facts]))
+
+
+def _comparison(snapshot: Snapshot, digits: int = 4) -> str:
+    return _table(tables.comparison(snapshot, digits)) if snapshot.runs else "No runs."
 
 
 def _table(table: tables.Table) -> str:

@@ -9,7 +9,7 @@ from nbtrain.tracking.manage.source import RunSource
 from nbtrain.views.hosts import notebook
 from nbtrain.views.model.follower import Listener
 from nbtrain.views.model.view_model import ViewModel
-from nbtrain.views.render import page, plain, text
+from nbtrain.views.render import plain, text
 
 _FRAME_PERIOD = 0.25
 _TIME_SHARE = 0.01
@@ -40,14 +40,7 @@ class _AtTheEnd(Display):
         self._source, self._mode = source, mode
 
     def close(self) -> None:
-        view_model = ViewModel([self._source], compare=False)
-        view_model.update()
-        if self._mode == "static":
-            from IPython.display import display
-
-            display(page.lasting(view_model), raw=True)
-        else:
-            plain.write(text.stable(view_model.snapshot()))
+        notebook.show_once(ViewModel([self._source], compare=False), self._mode)
         notebook.mark_shown(self._source)
 
 
@@ -65,7 +58,6 @@ class _Live(Display):
         self._view_model = ViewModel([], compare=False)
         self._view_model.followers.append(self._listener)
         self._next, self._drawn = time.monotonic() + _FRAME_PERIOD, 0.0
-        self._lock = threading.Lock()
         self._closed = threading.Event()
         self._open()
         notebook.mark_shown(self._source)
@@ -78,7 +70,7 @@ class _Live(Display):
 
     def close(self) -> None:
         self._closed.set()
-        with self._lock:
+        with self._view_model.lock:
             try:
                 self._listener.stop()
                 self._finish()
@@ -94,7 +86,7 @@ class _Live(Display):
 
     def _draw_safely(self) -> float:
         began = time.thread_time()
-        with self._lock:
+        with self._view_model.lock:
             try:
                 if not self._closed.is_set():
                     self._draw()

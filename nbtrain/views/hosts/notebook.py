@@ -23,8 +23,6 @@ def mark_shown(source: RunSource, *, compared: bool = False) -> None:
 
 def show(sources: list[RunSource], *, compare: bool, display: str = "auto") -> None:
     """Display runs as a cell's value."""
-    import IPython.display
-
     cell, locations = _shown
     own = ((source.folder.location, compare) for source in sources)
     same_cell = cell and cell == environment.cell_id()
@@ -35,11 +33,17 @@ def show(sources: list[RunSource], *, compare: bool, display: str = "auto") -> N
         from nbtrain.views.hosts import widget
 
         LiveOutput(widget.following(sources, compare=compare))
-        return
-    view_model = ViewModel(sources, compare=compare)
+    else:
+        show_once(ViewModel(sources, compare=compare), mode)
+
+
+def show_once(view_model: ViewModel, mode: str) -> None:
+    """Show the runs as they are now: as lasting HTML, or as text."""
     view_model.update()
-    if mode in ("widget", "static") and sources:
-        IPython.display.display(page.lasting(view_model), raw=True)
+    if mode in ("widget", "static") and view_model.followers:
+        from IPython.display import display
+
+        display(page.lasting(view_model), raw=True)
     else:
         plain.write((text.full if mode == "text" else text.stable)(view_model.snapshot()))
 

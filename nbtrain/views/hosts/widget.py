@@ -33,7 +33,6 @@ class Dashboard(anywidget.AnyWidget):
 
     def __init__(self, view_model: ViewModel, *, blocking: bool) -> None:
         self._view_model = view_model
-        self._drawing = threading.RLock()
         self._shown: object = view_model.update()
         self._sent = time.monotonic()
         frame = wire.encode(view_model.snapshot())
@@ -42,7 +41,7 @@ class Dashboard(anywidget.AnyWidget):
 
     def _refresh(self, *, again: bool = False) -> None:
         """Send a frame if the run has changed; with `again`, also if it has not."""
-        with self._drawing:
+        with self._view_model.lock:
             version = self._view_model.update()
             if version != self._shown:
                 self._shown, self._frame = version, wire.encode(self._view_model.snapshot())
@@ -58,7 +57,7 @@ class Dashboard(anywidget.AnyWidget):
         return any(one.manifest.status == "running" for one in self._view_model.followers)
 
     def _as_html(self, limit: int) -> dict[str, Any]:
-        with self._drawing:
+        with self._view_model.lock:
             return page.lasting(self._view_model, self._channel, limit)
 
     def close(self) -> None:
@@ -89,7 +88,8 @@ class Dashboard(anywidget.AnyWidget):
             self.send({"id": message.get("id"), **found})
         elif message.get("type") == "query":
             answer = []
-            with self._drawing, contextlib.suppress(ValueError, OSError):  # the page does without
+            # After an error, the page does without.
+            with self._view_model.lock, contextlib.suppress(ValueError, OSError):
                 snapshot = self._view_model.snapshot(2 * LIVE_BYTES, Query.parse(message))
                 answer.append(wire.encode(snapshot))
             self.send({"id": message.get("id")}, answer)

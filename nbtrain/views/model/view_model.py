@@ -1,6 +1,7 @@
 """The runs that a view shows, and snapshots of them at any size."""
 
 import json
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -44,7 +45,10 @@ _OVERVIEW = Query()
 
 
 class ViewModel:
-    """The run, or the runs under comparison, that a view shows."""
+    """The run, or the runs under comparison, that a view shows.
+
+    Where threads share one, each holds its `lock` while it updates it or takes a snapshot.
+    """
 
     def __init__(
         self,
@@ -55,6 +59,7 @@ class ViewModel:
         group_by: Any = AUTO,
     ) -> None:
         self.compare, self._buckets, self._group_by = compare, buckets, group_by
+        self.lock = threading.RLock()
         self.notes: list[str] = []
         self.followers: list[Follower] = []
         self.sweep: SweepView | None = None

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+import jax
+
+from nbtrain.engine import jax_internals
 from nbtrain.engine.step.tracing import inner_jaxprs
 from nbtrain.explain.scope import opened
 
@@ -53,7 +56,7 @@ def site_of(eqn: Any, inherited: Site | None) -> Site | None:
 
 def library_site(eqn: Any) -> Site | None:
     """For what no line of the user's has made, such as an optimizer's update."""
-    own = os.path.dirname(sys.modules["jax"].__file__ or "") + os.sep
+    own = os.path.dirname(jax.__file__) + os.sep
     return next((x for x in _stack(eqn) if not x.code.co_filename.startswith(own)), None)
 
 
@@ -61,7 +64,7 @@ def inherited_by(inner: Any, site: Site | None, inherited: Site | None) -> Site 
     """JAX keeps a library's function as it was first traced, with the stack of that call. So all
     in it gets the site of this call, unless it may hold the user's own functions."""
     info = opened(inner).debug_info
-    is_kept = info.traced_for == "jit" and _is_library(info.func_src_info.partition(" at ")[2])
+    is_kept = info.traced_for == "jit" and _is_library(jax_internals.source_file(info))
     return inherited or (site if is_kept and _is_of_one_site(inner) else None)
 
 

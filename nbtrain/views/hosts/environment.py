@@ -12,7 +12,10 @@ _said_ephemeral: set[str] = set()
 
 
 def shell() -> Any:
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    """IPython's running shell, or None. `get_ipython` would import a module, which another
+    thread may be in the middle of importing."""
+    shells = getattr(sys.modules.get("IPython.core.interactiveshell"), "InteractiveShell", None)
+    return shells.instance() if shells is not None and shells.initialized() else None
 
 
 def kernel() -> Any:
@@ -39,7 +42,7 @@ def cell_name(file: str) -> str | None:
 
 def cell_id() -> str | None:
     """Names the execution under way. The prompt's number would not: nbval never raises it."""
-    return request().get("header", {}).get("msg_id")  # type: ignore[no-any-return]
+    return request().get("header", {}).get("msg_id")
 
 
 def display_mode(display: object) -> str:
@@ -71,8 +74,11 @@ def notice_if_ephemeral(location: str) -> None:
 def add_note(error: BaseException, note: str) -> None:
     """IPython shows an exception's notes from 8.14 on, and Colab has an older one."""
     error.add_note(note)
-    if shell() is not None and sys.modules["IPython"].version_info < (8, 14):
-        vars(error)["_render_traceback_"] = functools.partial(_traceback_with_notes, error)
+    if shell() is not None:
+        import IPython
+
+        if IPython.version_info < (8, 14):
+            vars(error)["_render_traceback_"] = functools.partial(_traceback_with_notes, error)
 
 
 def _traceback_with_notes(error: BaseException) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from nbtrain.engine.step.constants import in_optimizer
 from nbtrain.explain import sites
-from nbtrain.explain.scope import Scope, called, evaluator, is_literal, opened
+from nbtrain.explain.scope import Scope, called, evaluator, is_array, is_literal, opened
 from nbtrain.explain.sites import Site
 
 ROWS = "nbtrain rows"  # the `checkpoint_name` of the numbers of a microbatch's rows
@@ -124,10 +124,8 @@ class Backtracker:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         carried = _unstacked(eqn.outvars, opened(body).outvars)
         first_stacked = _unstacked(eqn.invars, opened(body).invars)
-        fixed, carry = (
-            operands[: first_stacked - carried],
-            operands[first_stacked - carried : first_stacked],
-        )
+        fixed = operands[: first_stacked - carried]
+        carry = operands[len(fixed) : first_stacked]
         order, inputs = list(range(length))[:: -1 if eqn.params["reverse"] else 1], []
         for turn in order:
             inputs.append([*fixed, *carry, *(x[turn] for x in operands[first_stacked:])])
@@ -192,6 +190,4 @@ def _typed(value: Any, atom: Any) -> Any:
 
 
 def _is_inexact(atom: Any) -> bool:
-    return isinstance(atom.aval, jax.core.ShapedArray) and jnp.issubdtype(
-        atom.aval.dtype, jnp.inexact
-    )
+    return is_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)

@@ -5,7 +5,6 @@ BatchNorm an outlier raises every loss but its own.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,30 +33,30 @@ class Blamer:
         if finding is not None and finding.origin.column:
             return Blame(finding.rows)
         if len(self._all) > 1:
-            for suspect in self._confirmed(examples, finding):
-                return suspect
+            if (confirmed := self._confirmed(examples, finding)) is not None:
+                return confirmed
             if not self._attempt.is_finite or usual is not None:
                 rows = self._search(usual)
                 return Blame(rows, searched=bool(len(rows)))
         return Blame(self._all[:0])
 
-    def _confirmed(self, examples: Examples, finding: Finding | None) -> Iterator[Blame]:
+    def _confirmed(self, examples: Examples, finding: Finding | None) -> Blame | None:
         own, outliers = self._as_it_was, examples.outliers()
         if not self._attempt.is_finite:
             suspects = [finding.rows] if finding else []
             for rows in (*suspects, *(one.rows for one in outliers), examples.dominant()):
                 if 0 < len(rows) <= len(self._all) // 2 and self._is_guilty(rows):
-                    yield Blame(rows)
-            return
+                    return Blame(rows)
+            return None
         for outlier in outliers:
             other = self._without(outlier.rows, column=outlier.column)
             if other.loss < own.loss - abs(own.loss) / 4 or other.size < own.size / 2:
-                yield Blame(outlier.rows, outlier)
+                return Blame(outlier.rows, outlier)
         rows = examples.dominant()
-        if len(rows) and self._without(rows).loss < own.loss * (
-            1 - (examples.share(rows) or 0) / 3
-        ):
-            yield Blame(rows)
+        share = examples.share(rows) or 0
+        if len(rows) and self._without(rows).loss < own.loss * (1 - share / 3):
+            return Blame(rows)
+        return None
 
     def _is_guilty(self, rows: np.ndarray) -> bool:
         """Further bad rows may hide behind these. Then a batch of these alone must fail."""
@@ -89,7 +88,6 @@ class Blamer:
     ) -> Readings:
         """With other rows of the batch in the place of these."""
         sources = self._all.copy()
-        sources[rows] = np.resize(
-            np.setdiff1d(self._all, rows) if donors is None else donors, len(rows)
-        )
+        donors = np.setdiff1d(self._all, rows) if donors is None else donors
+        sources[rows] = np.resize(donors, len(rows))
         return self._prober.read(self._attempt, sources, column)

@@ -39,7 +39,9 @@ def example_probe(
     of_batch = range(len(leaves), len(leaves) + len(batch))
     # Tokens are often flattened before their mean is taken.
     sizes = {x.shape[0] * x.shape[1] for x in batch if x.ndim > 1} | {rows.total}
-    parts = _Parts(scope, [i in of_batch for i in range(len(scope.inputs))], rows.total, sizes)
+    parts = _Parts(
+        scope, [i in of_batch for i in range(len(scope.jaxpr.invars))], rows.total, sizes
+    )
     found = {}
     for name, atoms in jax.tree.unflatten(jax.tree.structure(shapes), scope.jaxpr.outvars).items():
         values, weights = (wide(jnp.asarray(scope.value(atom))) for atom in atoms)
@@ -88,11 +90,8 @@ class _Parts:
             return self._outer(scope.input_index(atom) or 0)
         name, operands = eqn.primitive.name, [scope.value(x) for x in eqn.invars]
         if (inner := called(eqn)) is not None:
-            flags, outer = (
-                list(map(self._is_of_batch, eqn.invars)),
-                lambda i: self.of(eqn.invars[i]),
-            )
-            parts = _Parts(inside := Scope(inner, operands), flags, self._rows, self._sizes, outer)
+            inside, flags = Scope(inner, operands), list(map(self._is_of_batch, eqn.invars))
+            parts = _Parts(inside, flags, self._rows, self._sizes, lambda i: self.of(eqn.invars[i]))
             return parts.of(inside.jaxpr.outvars[eqn.outvars.index(atom)])
         joins_rows = name == "reshape" or (name == "reduce_sum" and 0 in eqn.params["axes"])
         if joins_rows and jnp.ndim(operands[0]) and len(operands[0]) in self._sizes:

@@ -55,10 +55,9 @@ class Examples:
     def share(self, rows: np.ndarray) -> float | None:
         """Of the loss. There is none where a row's is negative or not finite."""
         losses = self.losses
-        is_known = (
-            np.isfinite(losses).all() and losses.any() and losses.min() >= -1e-6 * losses.max()
-        )
-        return float(losses[rows].sum() / losses.sum()) if is_known else None
+        if np.isfinite(losses).all() and losses.any() and losses.min() >= -1e-6 * losses.max():
+            return float(losses[rows].sum() / losses.sum())
+        return None
 
     def dominant(self) -> np.ndarray:
         """The few rows that give much of the loss, each three times as much as any other."""

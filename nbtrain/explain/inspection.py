@@ -38,9 +38,7 @@ class Inspection:
         self.shows_data = shows_data
         self.attempt, self._before, self._prober = attempt, before, prober
         self._readings = readings = prober.read(attempt)
-        self.examples = examples = Examples(
-            attempt.batch, readings.by_row, self._loss(), shows_data
-        )
+        examples = Examples(attempt.batch, readings.by_row, self._loss(), shows_data)
         self.finding, self.note = None, ""
         try:
             self.finding = None if attempt.is_finite else origin.find(attempt, prober)
@@ -52,12 +50,11 @@ class Inspection:
         blame = blamer.find(examples, self.finding, history.usual_if_high(attempt.step))
         self.blamed, self.outlier = blame.rows, blame.outlier
         is_unconfirmed = len(examples.dominant()) and not len(blame.rows)
-        if (
-            blame.searched and set(blame.rows) != set(examples.order(blame.rows[:0])[:1])
-        ) or is_unconfirmed:
-            self.examples = Examples(attempt.batch, {}, None, shows_data)
+        worst = examples.order(blame.rows[:0])[:1]
+        if is_unconfirmed or (blame.searched and set(blame.rows) != set(worst)):
+            examples = Examples(attempt.batch, {}, None, shows_data)
             self.note += " The loss does not follow the batch's rows, so they have no values here."
-        self.order = self.examples.order(self.blamed)
+        self.examples, self.order = examples, examples.order(self.blamed)
 
     @functools.cached_property
     def layers(self) -> pd.DataFrame:
@@ -76,8 +73,8 @@ class Inspection:
         names = [self.examples.name(row) for row in blamed[:_NAMED_ROWS]]
         names += [f"{len(blamed) - _NAMED_ROWS:,} more"] * (len(blamed) > _NAMED_ROWS)
         listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-        inside = " of the batch" * (self.attempt.batch.position.arrays is None)
-        return f"row{'s' * (len(blamed) > 1)} {listed}{inside}"
+        inside = " of the batch" if self.attempt.batch.position.arrays is None else ""
+        return f"{'rows' if len(blamed) > 1 else 'row'} {listed}{inside}"
 
     def place(self) -> str:
         """The line of code, as a traceback would name it, but without its folder."""
@@ -93,10 +90,8 @@ class Inspection:
         has, share = "has" if len(self.blamed) == 1 else "have", examples.share(self.blamed)
         if not self.attempt.is_finite:
             if finding is None or not (finding.origin.column or finding.origin.operation):
-                bad = (finding and finding.weight) or next(
-                    iter(non_finite_weights(self.attempt.state)), ""
-                )
-                if bad:
+                state = self.attempt.state
+                if bad := (finding and finding.weight) or next(iter(non_finite_weights(state)), ""):
                     return f"{bad} was not finite already before step {self.attempt.step:,}."
                 return f"the loss or the update was not finite {at}."
             result = f"the {finding.victim} not finite {at}"
@@ -104,11 +99,10 @@ class Inspection:
                 subject = f"{self.rows()} {has}" if len(self.blamed) else "there is"
                 return f"{subject} NaN or infinity in {column}, which made {result}."
             cause = f"the operation {finding.origin.operation}"
-            cause += f" ({self.place()})" * bool(self.place())
+            cause += f" ({self.place()})" if self.place() else ""
             rows = f", for {self.rows()}" if len(self.blamed) else ""
-            return (
-                f"{cause} made {result}{rows}." + " The loss was finite." * finding.origin.backward
-            )
+            remark = " The loss was finite." if finding.origin.backward else ""
+            return f"{cause} made {result}{rows}.{remark}"
         if self.outlier is not None:
             factor = number(float(f"{self.outlier.factor:.2g}"), 2)
             part = f", and gave {_percent(share)} of the loss" if share and share > 0.5 else ""
@@ -122,11 +116,10 @@ class Inspection:
             return f"{self.rows()} caused the jump {at}: without it, the loss is as before."
         if examples.loss is None:
             return f"no single row was found to be behind the loss {at}."
-        worst = examples.share(self.order[:1])
-        part = (
-            f": the worst of {examples.count:,} gave {_percent(worst)} of the loss" if worst else ""
-        )
-        return f"no row stands out {at}{part}."
+        if worst := examples.share(self.order[:1]):
+            part = f"the worst of {examples.count:,} gave {_percent(worst)} of the loss"
+            return f"no row stands out {at}: {part}."
+        return f"no row stands out {at}."
 
     def _loss(self) -> str | None:
         names = list(filter(self.attempt.train.is_loss, self._readings.by_row))

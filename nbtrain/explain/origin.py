@@ -77,13 +77,11 @@ def find(attempt: Attempt, prober: Prober) -> Finding | None:
     columns, nowhere = list(attempt.batches.spec.describe()), np.zeros(0, int)
     if isinstance(found, Lead) and found.input is not None:
         if found.input < len(graph.names):
-            return Finding(
-                Origin(), victim, nowhere, graph.names[found.input].removeprefix("model.")
-            )
+            weight = graph.names[found.input].removeprefix("model.")
+            return Finding(Origin(), victim, nowhere, weight)
         if (index := found.input - len(graph.names)) < len(columns):
-            return Finding(
-                Origin(column=columns[index]), victim, _rows(found.mask, np.arange(rows.total))
-            )
+            bad_rows = _rows(found.mask, np.arange(rows.total))
+            return Finding(Origin(column=columns[index]), victim, bad_rows)
     if (source := found if isinstance(found, Source) else tracker.suspect) is None:
         return Finding(Origin(), "loss" if victim == "loss" else "update", nowhere)
     victim = "update" if source.in_optimizer else victim

@@ -48,9 +48,8 @@ class Prober:
         state, given = attempt.state, self.input_of(attempt)
         if sources is not None:
             arrays, treedef = jax.tree.flatten(given.batch)
-            for i, (name, x) in enumerate(
-                zip(attempt.batches.spec.describe(), arrays, strict=True)
-            ):
+            columns = attempt.batches.spec.describe()
+            for i, (name, x) in enumerate(zip(columns, arrays, strict=True)):
                 if x.ndim and column in (None, name):
                     arrays[i] = put(np.asarray(x)[sources], x.sharding)
             given = given._replace(batch=jax.tree.unflatten(treedef, arrays))

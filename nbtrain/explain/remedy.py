@@ -57,7 +57,7 @@ class Lines:
         name = self._past.history.manifest.name
         resuming = f" In a new process, first build the Trainer with name={name!r}, resume=True."
         fresh = f" Make `{self._name}` anew, from its beginning, before explain and before fork."
-        return fresh * self._is_fresh + resuming * self._is_new_process
+        return (resuming if self._is_new_process else "") + (fresh if self._is_fresh else "")
 
     def explain(self, step: int | None) -> str:
         return f"why = {self._trainer}.explain({self._arguments(step)})"
@@ -70,30 +70,23 @@ class Lines:
         own = [k for k in (*listed, *skip) if isinstance(k, int) and k > (step or 0)]
         wanted = [*sorted(set(own)), *[changes.NON_FINITE] * (guard or changes.NON_FINITE in skip)]
         if self._needs_data:
-            progress, stretch = (
-                past.history.manifest.progress,
-                past.history.stretch_after(step or past.history.last),
-            )
-            budget = (
-                f"epochs={progress.total_epochs}"
-                if progress.total_epochs
-                else f"max_steps={progress.total_steps}"
-            )
-            arguments = [self._name, budget]
+            progress = past.history.manifest.progress
+            epochs, steps = progress.total_epochs, progress.total_steps
+            arguments = [self._name, f"epochs={epochs}" if epochs else f"max_steps={steps}"]
+            stretch = past.history.stretch_after(step or past.history.last)
             if stretch is not None and stretch.steps_per_epoch:
                 arguments.append(f"steps_per_epoch={stretch.steps_per_epoch}")
         if skip:
-            arguments.append(
-                f"skip={json.dumps(wanted[0] if wanted == [changes.NON_FINITE] else wanted)}"
-            )
+            value = changes.NON_FINITE if wanted == [changes.NON_FINITE] else wanted
+            arguments.append(f"skip={json.dumps(value)}")
         return [
             f"{self._fork} = {self._trainer}.fork({self._arguments(step, change)})",
             f"run = {self._fork}.fit({', '.join(filter(None, [*arguments, more]))})",
         ]
 
     def _arguments(self, step: int | None, change: str = "") -> str:
-        given = ["" if step is None else str(step), f"data={self._name}" * self._needs_data, change]
-        return ", ".join(filter(None, given))
+        data = f"data={self._name}" if self._needs_data else ""
+        return ", ".join(filter(None, ["" if step is None else str(step), data, change]))
 
 
 def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Remedy:
@@ -106,9 +99,8 @@ def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Reme
     is_input = finding is not None and finding.origin.column
     if not is_input and (edit := history.harmful_edit(step)) is not None:
         return after_an_edit(edit, lines)
-    raised = (
-        None if is_input or (is_finite and onset is None) else history.raised_rate(onset or step)
-    )
+    may_be_the_rate = not is_input and (not is_finite or onset is not None)
+    raised = history.raised_rate(onset or step) if may_be_the_rate else None
     if raised is not None and (undone := _with_the_earlier_rate(seen, *raised, replay, lines)):
         return undone
     if finding is not None and (is_input or (len(seen.blamed) and onset is None)):
@@ -189,9 +181,8 @@ def _after_a_runaway(
         first = Inspection(*attempts, prober, replay.past.history, shows_data=seen.shows_data)
     except UnreachableError:
         return Remedy(f"The cause lies earlier: {began}.")
-    if replay.is_exact and (
-        first.outlier or (first.examples.share(first.blamed) or 0) > _CLEAR_SHARE
-    ):
+    share = first.examples.share(first.blamed) or 0
+    if replay.is_exact and (first.outlier or share > _CLEAR_SHARE):
         remedy = _without_the_rows(first, replay, lines)
         return remedy._replace(cause=f"{first.sentence()} From there the loss ran away.")
     return _lower_rate(seen, onset, began, replay, lines)
@@ -234,9 +225,8 @@ def _steps_with_the_rows(seen: Inspection, replay: Replay) -> Iterator[int]:
         for number, before in enumerate(range(step - at.batch, last, len(data)), at.passes):
             places = np.isin(data._order(number), batch.rows[seen.blamed]).nonzero()[0]
             batches = np.unique(places // data._batch_size)
-            own = [
-                k for k in (before + 1 + batches[batches < len(data)]).tolist() if step < k <= last
-            ]
+            steps = before + 1 + batches[batches < len(data)]
+            own = steps[(step < steps) & (steps <= last)].tolist()
             yield from own
             if (found := found + len(own)) > 2 * _MAX_LISTED:
                 return

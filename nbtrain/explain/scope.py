@@ -18,7 +18,7 @@ class Scope:
     def __init__(
         self, jaxpr: Any, inputs: Sequence[Any], evaluate: Callable[..., Any] | None = None
     ) -> None:
-        self.jaxpr, self.inputs = opened(jaxpr), list(inputs)
+        self.jaxpr = opened(jaxpr)
         given = [*getattr(jaxpr, "consts", ()), *inputs]
         self._values = dict(zip([*self.jaxpr.constvars, *self.jaxpr.invars], given, strict=True))
         made = (evaluate or evaluator(jaxpr))(*inputs)
@@ -64,6 +64,10 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, core.Literal)
 
 
+def is_array(atom: Any) -> bool:
+    return isinstance(atom.aval, jax.core.ShapedArray)
+
+
 def _shapes(atoms: Sequence[Any]) -> list[Any]:
     return [getattr(atom.aval, "shape", None) for atom in atoms]
 
@@ -72,5 +76,4 @@ def _made(jaxpr: Any) -> list[Any]:
     """The arrays that its equations make, and that something reads."""
     read = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     used = {atom for atom in read if not is_literal(atom)}
-    made = (var for eqn in jaxpr.eqns for var in eqn.outvars if var in used)
-    return [var for var in made if isinstance(var.aval, jax.core.ShapedArray)]
+    return [var for eqn in jaxpr.eqns for var in eqn.outvars if var in used and is_array(var)]

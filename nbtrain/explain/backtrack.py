@@ -39,7 +39,7 @@ class Source(NamedTuple):
 
 
 class Lead(NamedTuple):
-    """The values came through this input. None stands for a constant."""
+    """The input through which the values came. None stands for a constant."""
 
     input: int | None
     mask: np.ndarray
@@ -98,7 +98,8 @@ class Backtracker:
     def _through_primitive(
         self, scope: Scope, here: Source, output: int, operands: list[Any]
     ) -> Source | Lead:
-        """NaN goes before infinity, and then the operand that was computed first."""
+        """The operand to follow, or this equation if none is bad. NaN goes before infinity, and
+        then the operand that was computed first."""
         eqn, result = here.eqn, np.asarray(scope.value(here.eqn.outvars[output]))
         is_nan = np.isnan(result[here.mask]).any()
         mask = here.mask & np.isnan(result) if is_nan else here.mask

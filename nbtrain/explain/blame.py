@@ -16,7 +16,7 @@ from nbtrain.replay.replayer import Attempt
 
 
 class Blame(NamedTuple):
-    """`rows` count in the batch. If they were `searched` for, no value has pointed to them."""
+    """The guilty rows, by their places in the batch. If `searched`, no value pointed to them."""
 
     rows: np.ndarray
     outlier: Outlier | None = None
@@ -29,7 +29,7 @@ class Blamer:
         self._all = np.arange(attempt.batches.spec.rows)
 
     def find(self, examples: Examples, finding: Finding | None, usual: float | None) -> Blame:
-        """`usual` is the loss of the steps before, if this step's lies far above it."""
+        """The guilty rows. `usual` is the earlier steps' loss, if this one's is far above it."""
         if finding is not None and finding.origin.column:
             return Blame(finding.rows)
         if len(self._all) > 1:
@@ -59,7 +59,8 @@ class Blamer:
         return None
 
     def _is_guilty(self, rows: np.ndarray) -> bool:
-        """Further bad rows may hide behind these. Then a batch of these alone must fail."""
+        """Whether the step is finite without these rows. Further bad rows may hide behind them, and
+        then a batch of these alone must fail."""
         if self._without(rows).is_finite:
             return True
         alone = functools.partial(self._without, self._all)
@@ -67,7 +68,7 @@ class Blamer:
         return not alone(rows).is_finite and any(alone(others[[i]]).is_finite for i in (0, -1))
 
     def _search(self, usual: float | None) -> np.ndarray:
-        """By halves, for as long as one of them holds all of the trouble."""
+        """The one guilty row, found by halving for as long as a half holds all the trouble."""
 
         def is_cured(half: np.ndarray) -> bool:
             cleared = np.setdiff1d(self._all, suspects)
@@ -86,7 +87,7 @@ class Blamer:
     def _without(
         self, rows: np.ndarray, donors: np.ndarray | None = None, column: str | None = None
     ) -> Readings:
-        """With other rows of the batch in the place of these."""
+        """The step's readings, with other rows of the batch in the place of these."""
         sources = self._all.copy()
         donors = np.setdiff1d(self._all, rows) if donors is None else donors
         sources[rows] = np.resize(donors, len(rows))

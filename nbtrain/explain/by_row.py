@@ -20,7 +20,7 @@ _UNCHANGED = ("convert_element_type", "reshape", "squeeze", "copy", "stop_gradie
 def example_probe(
     step: Step, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
 ) -> dict[str, Tensor]:
-    """For each metric `[rows, 2]`: each row's sum, and its weight.
+    """A probe that gives, for each metric, each row's sum and weight as `[rows, 2]`.
 
     It calls the user's function once more, with the same keys, and XLA merges the two calls.
     """
@@ -82,7 +82,7 @@ class _Parts:
                 self._of_batch.update(eqn.outvars)
 
     def of(self, atom: Any) -> Any:
-        """`[rows]`, which add up to all of the value's sum that comes from rows. Or None."""
+        """Each row's part in a value's sum, or None if nothing in it comes from rows."""
         scope = self._scope
         if not self._is_of_batch(atom):
             return None

@@ -24,7 +24,7 @@ class Outlier(NamedTuple):
 
 
 class Examples:
-    """All rows here count in the batch. `losses` are each row's sum, if that is known."""
+    """A batch's rows, by their places in it. `losses` are each row's sum, if that is known."""
 
     def __init__(
         self, batch: HostBatch, by_row: dict[str, np.ndarray], loss: str | None, shows_data: bool
@@ -53,7 +53,7 @@ class Examples:
         return sorted(found, key=lambda one: -one.factor)[:_FEW]
 
     def share(self, rows: np.ndarray) -> float | None:
-        """Of the loss. There is none where a row's is negative or not finite."""
+        """These rows' share of the loss, or None if any row's is negative or not finite."""
         losses = self.losses
         if np.isfinite(losses).all() and losses.any() and losses.min() >= -1e-6 * losses.max():
             return float(losses[rows].sum() / losses.sum())
@@ -76,7 +76,7 @@ class Examples:
         return np.lexsort((-losses, ~bad_input, ~np.isin(np.arange(self.count), blamed)))
 
     def table(self, order: np.ndarray, rows_per_replica: int) -> pd.DataFrame:
-        """Its index counts in the batch."""
+        """The rows as a table, indexed by their places in the batch."""
         table = {"row": self.batch.rows, "replica": np.arange(self.count) // rows_per_replica}
         with np.errstate(all="ignore"):
             metrics = {name: x[:, 0] / x[:, 1] for name, x in self._by_row.items()}
@@ -91,7 +91,7 @@ class Examples:
         return pd.DataFrame(table).iloc[order]
 
     def name(self, row: int) -> str:
-        """Such as "777 (id a41)", with the column that is likeliest to tell rows apart."""
+        """A row's name, such as "777 (id a41)", with the column likeliest to tell rows apart."""
         for name, values in self._columns.items():
             is_text = values.ndim == 1 and isinstance(values[row], str | bytes)
             is_id = values.ndim == 1 and re.search(r"(\b|_)(id|idx|uid|file|path)\b", name.lower())
@@ -116,6 +116,6 @@ class Examples:
 
 
 def _short(name: str) -> str:
-    """`['meta']['id']` as "meta.id"."""
+    """A column's short name, such as "meta.id" for `['meta']['id']`."""
     short = re.sub(r"\['?([^\]]*?)'?\]", r".\1", name).lstrip(".")
     return f"batch{name}" if not short or short.isdigit() else short

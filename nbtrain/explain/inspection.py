@@ -24,7 +24,7 @@ _NAMED_ROWS = 3
 
 
 class Inspection:
-    """`blamed` are the rows that stand out, counted in the batch. Often there are none."""
+    """What one step shows. `blamed` are the places in the batch of any rows that stand out."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Inspection:
         return pd.concat([now.add_suffix("_norm"), ratios], axis=1)
 
     def rows(self) -> str:
-        """Such as "row 777 (id a41)"."""
+        """The blamed rows in words, such as "row 777 (id a41)"."""
         blamed = self.order[: len(self.blamed)]
         names = [self.examples.name(row) for row in blamed[:_NAMED_ROWS]]
         names += [f"{len(blamed) - _NAMED_ROWS:,} more"] * (len(blamed) > _NAMED_ROWS)
@@ -85,7 +85,7 @@ class Inspection:
         return f"{name}, line {found.line}"
 
     def sentence(self) -> str:
-        """In lower case."""
+        """What happened at the step, as a sentence that begins in lower case."""
         at, examples, finding = f"at step {self.attempt.step:,}", self.examples, self.finding
         has, share = "has" if len(self.blamed) == 1 else "have", examples.share(self.blamed)
         if not self.attempt.is_finite:

@@ -32,7 +32,7 @@ class Origin:
 
 
 class Finding(NamedTuple):
-    """`rows` count in the batch. `victim` is "loss", "gradient" or "update"."""
+    """An origin, its `victim` ("loss", "gradient" or "update") and its rows in the batch."""
 
     origin: Origin
     victim: str
@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 
 
 class _Marked(UserFunction):
-    """Its batch comes with the rows' numbers, which it marks in the jaxpr."""
+    """The user's function, for a batch that comes with row numbers to mark in the jaxpr."""
 
     def __init__(self, function: UserFunction) -> None:
         vars(self).update(vars(function))

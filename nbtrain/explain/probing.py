@@ -28,7 +28,7 @@ class Readings(NamedTuple):
 
     @property
     def size(self) -> float:
-        """Of the gradient, or under `from_step` of the update."""
+        """The norm of the gradient, or under `from_step` of the update."""
         return float(np.linalg.norm(self.norms.get("gradient", self.norms.get("update", 0))))
 
     @property
@@ -37,14 +37,14 @@ class Readings(NamedTuple):
 
 
 class Prober:
-    """It compiles once for the steps that have one function and one shape of batch."""
+    """Runs steps with probes. Steps with one function and one shape of batch compile once."""
 
     def __init__(self, mesh: MeshConfig) -> None:
         self.mesh = mesh
         self._programs: dict[Any, Any] = {}
 
     def read(self, attempt: Attempt, sources: Any = None, column: str | None = None) -> Readings:
-        """With `sources`, each row is replaced by that one: in one column, or in all."""
+        """A step's readings. Row i is replaced by row `sources[i]`, in one column or in all."""
         state, given = attempt.state, self.input_of(attempt)
         if sources is not None:
             arrays, treedef = jax.tree.flatten(given.batch)

@@ -33,7 +33,7 @@ _SUDDEN = 10  # steps before a failure that came without warning, from which rat
 
 
 class Remedy(NamedTuple):
-    """`cause` takes the place of the step's own sentence, where the cause lies before the step."""
+    """Advice, and the lines to type. A `cause` from before the step replaces its sentence."""
 
     advice: str = ""
     lines: Sequence[str] = ()
@@ -90,7 +90,7 @@ class Lines:
 
 
 def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Remedy:
-    """It may move the replay."""
+    """The remedy for a step. Finding it may move the replay."""
     step, history, finding = seen.attempt.step, replay.past.history, seen.finding
     onset, is_finite = history.onset(step), seen.attempt.is_finite
     has_given_up = step == history.first_of_too_many_skips()
@@ -151,7 +151,7 @@ def after_an_edit(step: int, lines: Lines) -> Remedy:
 def _with_the_earlier_rate(
     seen: Inspection, start: int, scale: float, replay: Replay, lines: Lines
 ) -> Remedy | None:
-    """None if a trial at that rate fails too."""
+    """The remedy of going back to the rate before a raise, or None if a trial fails there too."""
     found, last = _try_rates(seen, replay, start, [scale])
     if found is None:
         return None
@@ -189,7 +189,7 @@ def _after_a_runaway(
 
 
 def _without_the_rows(seen: Inspection, replay: Replay, lines: Lines) -> Remedy:
-    """The fork goes back to before the rows' first update, which may have done harm unseen."""
+    """A fork from before the rows' first update, which may have done harm unseen."""
     step, skips = seen.attempt.step, replay.past.history.skips
     steps = sorted({step, *_steps_with_the_rows(seen, replay)})
     first = min(k for k in steps if k == step or k not in skips)
@@ -233,7 +233,7 @@ def _steps_with_the_rows(seen: Inspection, replay: Replay) -> Iterator[int]:
 
 
 def _lower_rate(seen: Inspection, onset: int, sign: str, replay: Replay, lines: Lines) -> Remedy:
-    """A step's loss shows the update before it, so the fork goes back by two."""
+    """A fork at a lower rate. It goes back by two, as a loss shows the update before it."""
     start = max(0, onset - 2)
     cause = f"{sign}, and no row stands out there: the learning rate is likely too high."
     if isinstance(seen.attempt.train, CustomStep):

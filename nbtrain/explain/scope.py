@@ -13,7 +13,7 @@ _NO_CALLS = ("scan", "while", "cond", "shard_map", "pallas_call")
 
 
 class Scope:
-    """`evaluate` is `evaluator(jaxpr)`, perhaps compiled."""
+    """The values of all of a jaxpr's variables. `evaluate` is its `evaluator`, perhaps jitted."""
 
     def __init__(
         self, jaxpr: Any, inputs: Sequence[Any], evaluate: Callable[..., Any] | None = None
@@ -30,7 +30,7 @@ class Scope:
         return atom.val if is_literal(atom) else self._values.get(atom)
 
     def producer(self, atom: Any) -> Any:
-        """Its equation. An input, a constant and a literal have none."""
+        """The equation that makes an atom. An input, a constant and a literal have none."""
         return None if (i := self.place(atom)) < 0 else self.jaxpr.eqns[i]
 
     def place(self, atom: Any) -> int:
@@ -73,7 +73,7 @@ def _shapes(atoms: Sequence[Any]) -> list[Any]:
 
 
 def _made(jaxpr: Any) -> list[Any]:
-    """The arrays that its equations make, and that something reads."""
+    """The arrays that a jaxpr's equations make, and that something reads."""
     read = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     used = {atom for atom in read if not is_literal(atom)}
     return [var for eqn in jaxpr.eqns for var in eqn.outvars if var in used and is_array(var)]

@@ -55,14 +55,17 @@ def site_of(eqn: Any, inherited: Site | None) -> Site | None:
 
 
 def library_site(eqn: Any) -> Site | None:
-    """For what no line of the user's has made, such as an optimizer's update."""
+    """The site in a library, for what no line of the user's has made, such as an update."""
     own = os.path.dirname(jax.__file__) + os.sep
     return next((x for x in _stack(eqn) if not x.code.co_filename.startswith(own)), None)
 
 
 def inherited_by(inner: Any, site: Site | None, inherited: Site | None) -> Site | None:
-    """JAX keeps a library's function as it was first traced, with the stack of that call. So all
-    in it gets the site of this call, unless it may hold the user's own functions."""
+    """The site that all equations of an inner jaxpr take, if any.
+
+    JAX keeps a library's function as it was first traced, with the stack of that call. So all in it
+    gets the site of this call, unless it may hold the user's own functions.
+    """
     info = opened(inner).debug_info
     is_kept = info.traced_for == "jit" and _is_library(jax_internals.source_file(info))
     return inherited or (site if is_kept and _is_of_one_site(inner) else None)
@@ -85,7 +88,7 @@ def _walk(jaxpr: Any, inherited: Site | None) -> Iterator[tuple[Any, Site | None
 
 
 def _stack(eqn: Any) -> Iterator[Site]:
-    """From the inside out, up to the step."""
+    """The Python stack that made an equation, from the inside out, up to the step."""
     traceback = eqn.source_info.traceback
     frames = map(Site, *traceback.raw_frames()) if traceback else ()
     return itertools.takewhile(lambda site: not site.code.co_filename.startswith(_OURS), frames)

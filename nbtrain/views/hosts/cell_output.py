@@ -30,7 +30,7 @@ class _Stream:
 
 
 def of_this_cell() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """A context for another thread."""
+    """Makes a context in which another thread's output goes to the cell that is running now."""
     request = environment.request()
     for name in ("stdout", "stderr") if request else ():
         stream = getattr(sys, name)

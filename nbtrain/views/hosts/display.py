@@ -27,7 +27,8 @@ class Display:
 
 
 def open_display(mode: str, source: RunSource, background: bool = False) -> Display:
-    """Where nobody watches, a fit in the background shows nothing: it would end in any cell."""
+    """The display for a mode. Where nobody watches, a fit in the background shows nothing, since
+    its output would land in any cell."""
     if mode == "widget":
         return _Widget(source, background)
     if mode == "text":
@@ -127,7 +128,7 @@ class _Widget(_Live):
 
 
 class _Lines(_Live):
-    """For a file or a pipe: a plain line now and then."""
+    """Prints a plain line now and then, for a file or a pipe."""
 
     def _open(self) -> None:
         self._next_line = time.monotonic() + _IDLE_PERIOD

@@ -23,19 +23,19 @@ def kernel() -> Any:
 
 
 def is_jupyterlab() -> bool:
-    """Or Notebook 7, which is built from it. No other front end sends this with a cell."""
+    """Whether the front end is JupyterLab or Notebook 7. No other sends this with a cell."""
     return "deletedCells" in request().get("metadata", {})
 
 
 def variables() -> dict[str, Any]:
-    """Those that the user can type next. A script has none."""
+    """The variables that the user can type next. A script has none."""
     if shell() is not None:
         return dict(shell().user_ns)
     return dict(vars(sys.modules["__main__"])) if hasattr(sys, "ps1") else {}
 
 
 def cell_name(file: str) -> str | None:
-    """Such as "In[3]", if the file stands for a cell."""
+    """The name of the cell that a file stands for, such as "In[3]"."""
     found = getattr(getattr(shell(), "compile", None), "format_code_name", lambda _: None)(file)
     return found[1] if found else None
 
@@ -72,7 +72,7 @@ def notice_if_ephemeral(location: str) -> None:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """IPython shows an exception's notes from 8.14 on, and Colab has an older one."""
+    """Add a note that shows in Colab too, whose IPython is older than 8.14 and ignores notes."""
     error.add_note(note)
     if shell() is not None:
         import IPython

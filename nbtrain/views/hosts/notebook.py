@@ -67,7 +67,7 @@ class LiveOutput:
         self._handle: Any = display(data, metadata=metadata, raw=True, display_id=True)
 
     def keep_current(self) -> None:
-        """Now and then, so that a notebook that is saved in mid-fit holds a recent state."""
+        """Renew the HTML now and then, so that a notebook saved in mid-fit has a recent state."""
         if self._stands_alone and time.monotonic() > self._refreshed + self._pause:
             self._handle.update(self._widget._as_html(_INTERIM_BYTES), raw=True)
             self._pause, self._refreshed = min(3 * self._pause, _LAST_REFRESH), time.monotonic()

@@ -15,7 +15,7 @@ _Numbered = tuple[int, ChangeView]  # a change, after its number in the run
 
 
 class ChangeHistory:
-    """Each name is thinned alone, so that a rate that changes in every epoch hides no other."""
+    """A run's changes, thinned by name, so that a rate that changes often hides no other."""
 
     def __init__(self) -> None:
         self.last = -1  # the step of the newest note
@@ -30,7 +30,7 @@ class ChangeHistory:
         self._add(changes.skips(notes))
 
     def chosen(self, manifest: Manifest, limit: int) -> tuple[list[ChangeView], int]:
-        """At most so many, in their order, and how many are left out."""
+        """At most `limit` changes, in their order, and how many are left out."""
         waiting = [x for x in changes.listed(changes.by_step({}, manifest)) if x.step >= self.last]
         turns = itertools.zip_longest(*(list(one)[::-1] for one in self._by_name.values()))
         ranked = [*enumerate(map(_view, waiting), self._count), *itertools.chain(*turns)]

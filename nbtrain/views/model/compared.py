@@ -20,8 +20,8 @@ _EVALUATIONS = ("eval", "val", "valid", "validation")
 
 
 def metrics(runs: Sequence[DownsampledRun]) -> list[Metric]:
-    """Those of evaluations first. Keys such as `loss` and `train_loss` are one metric, unless some
-    run has both."""
+    """The runs' metrics, those of evaluations first. Keys such as `loss` and `train_loss` are one
+    metric, unless some run has both."""
     keys = list(dict.fromkeys(key for run in runs for key in run.lines))
     meanings = {key: _meaning(key) for key in keys}
     uses = (Counter(map(meanings.__getitem__, run.lines)) for run in runs)
@@ -36,7 +36,7 @@ def metrics(runs: Sequence[DownsampledRun]) -> list[Metric]:
 def curves(
     runs: Sequence[DownsampledRun], wanted: list[Metric], budget: int
 ) -> tuple[list[list[Series]], int]:
-    """Each run's, and for how many of the metrics there is room. Every run gets its curves."""
+    """Each run's curves, and for how many of the metrics there is room. No run goes without."""
     least = len(runs) * (_SERIES_BYTES + _LEAST_POINTS * _POINT_BYTES)
     shown = wanted[: int(np.clip(budget // max(1, least), 1, _MAX_METRICS))]
     found: list[list[Series]] = [[] for _ in runs]
@@ -93,7 +93,7 @@ def mean(members: list[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray | No
 
 
 def distinct(names: list[str], locations: list[str]) -> list[str]:
-    """Namesakes get as many of the folders above them as tell them apart."""
+    """The names, each namesake with as many of the folders above it as tell it apart."""
     found, parts = list(names), [PurePath(one).parent.parts for one in locations]
     for depth in range(1, 1 + max(map(len, parts), default=0)):
         uses = Counter(dict(zip(locations, found, strict=True)).values())
@@ -123,7 +123,7 @@ def _meaning(key: str) -> tuple[str, ...]:
 
 
 def _is_lower_better(keys: list[str], runs: Sequence[DownsampledRun]) -> bool:
-    """By its name, or else by where most runs have taken it."""
+    """Whether lower is better, by the metric's name or else by where most runs have taken it."""
     if (known := groups.lower_is_better(keys[0])) is not None:
         return known
     lines = [run.lines[key] for run in runs for key in keys if key in run.lines]

@@ -23,7 +23,7 @@ class Curves(NamedTuple):
 
 
 def within(run: DownsampledRun, keys: list[str], budget: int) -> Curves:
-    """Of as many of the keys as fit. Short ones stay whole, and leave the rest to the long ones."""
+    """The curves of as many keys as fit. Short ones stay whole, and the long share the rest."""
     keys = keys[: max(1, budget // _LEAST_SERIES_BYTES)]
     values = {key: run.rows[records.SCALAR, key] for key in keys}
     replicas = {key: run.rows[records.REPLICAS, key] for key in keys if key in run.bands}
@@ -65,12 +65,12 @@ def _first_that_fit(replicas: dict[str, KeptRows], budget: int) -> dict[str, Kep
 
 
 def _row_bytes(rows: KeptRows) -> int:
-    """One step's values, and about what the step itself takes."""
+    """The bytes of one step's values, and about those of the step itself."""
     return max(4, rows.all.values[:1].nbytes) + 2
 
 
 def _buckets(long: list[str], cost: dict[str, int], budget: int) -> int:
-    """A bucket gives two points, in each of the keys that share their steps."""
+    """How many buckets fit. Each gives two points, in each of the keys that share their steps."""
     sharing = min(len(long), LEADING_KEYS)
     points = (2 * (sharing if i < sharing else 1) + 0.5 for i in range(len(long)))
     each = sum(n * cost[key] + _BUCKET_BYTES for key, n in zip(long, points, strict=True))
@@ -106,8 +106,8 @@ def _column(series: Series, values: KeptRows, rows: KeptRows, steps: np.ndarray)
 
 
 def _strays(rows: np.ndarray, overall: float, *, is_training: bool) -> list[Stray]:
-    """A replica strays if its recent mean is far from the others', beyond noise and chance. In an
-    evaluation it gets the same rows each time, so there a difference means nothing."""
+    """The replicas whose recent mean is far from the others', beyond noise and chance. In an
+    evaluation a replica gets the same rows each time, so there a difference means nothing."""
     rows = rows[-RECENT_ROWS:].astype(float)
     # A NaN is a replica without rows, unless it has reached the global value.
     broken = np.isinf(rows[-1]) | (np.isnan(rows[-1]) & np.isnan(overall))

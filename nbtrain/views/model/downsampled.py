@@ -20,8 +20,11 @@ _KEPT_SPIKES = 8
 
 
 class DownsampledRun:
-    """Live and finished runs both come through `add`. `lines` and `bands` say which steps matter,
-    and `rows` hold the values at those steps. One that is `compared` has `samples` instead."""
+    """One run's records, thinned as they come through `add`, whether it is live or finished.
+
+    `lines` and `bands` say which steps matter, and `rows` hold the values at those steps. A run
+    that is `compared` has `samples` instead.
+    """
 
     def __init__(self, buckets: int, *, compared: bool = False) -> None:
         self.samples: dict[str, SharedSample] = {}
@@ -42,7 +45,7 @@ class DownsampledRun:
         self.layers = LayerHistory(self._room // 2)
 
     def add(self, incoming: Iterable[Record]) -> None:
-        """Small records are joined first, as the work is mostly per call."""
+        """Take in records. Small ones are joined first, as the work is mostly per call."""
         batch: dict[tuple[str, str], list[Record]] = {}
         size = 0
         for record in incoming:
@@ -57,8 +60,8 @@ class DownsampledRun:
         self.add_together(list(map(records.join, batch.values())))
 
     def add_together(self, batch: Sequence[Record]) -> None:
-        """One record for each of some keys. Their rows outlast this call, since another key's
-        values at the same steps may come in the next, and show that these matter."""
+        """Take in one record for each of some keys. Their rows outlast this call, since another
+        key's values at the same steps may come in the next, and show that these matter."""
         newest = {}
         for record in batch:
             if record.kind == records.NOTE:

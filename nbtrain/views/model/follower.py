@@ -80,7 +80,7 @@ class Follower:
             self.marks = tags.read(self.source.folder)
 
     def _rebuild(self, reader: Reader) -> None:
-        """A step was logged again, or late. Only the reader can say which value counts."""
+        """Read the run anew, as only the reader knows which value of a repeated step counts."""
         self.downsampled = self._empty()
         keys = reader.keys(records.SCALAR)
         for start in range(0, len(keys), _KEYS_AT_ONCE):
@@ -97,7 +97,7 @@ class Follower:
 
 
 class Listener(Follower):
-    """Gets its records from the writer. It reads the disk only for those that it has missed."""
+    """A follower that hears the writer, and reads the disk only for what it has missed."""
 
     def __init__(self, source: RunSource) -> None:
         super().__init__(source)

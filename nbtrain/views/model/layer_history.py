@@ -11,7 +11,7 @@ _LEAST_STEPS, _MOST_STEPS = 24, 1024
 
 
 class LayerHistory:
-    """Of each bucket of steps it keeps the one whose first kind of norm is largest, whole. So each
+    """The layers' norms at the step of each bucket whose first kind of norm is largest. So each
     value is a recorded one, and no jump is lost. It begins anew when other parameters train."""
 
     def __init__(self, room: int) -> None:

@@ -20,7 +20,7 @@ OVERVIEW_CELLS = 64 * 64
 
 @np.errstate(all="ignore")
 def draw(kind: str, step: int, value: Any, room: int, window: Window | None = None) -> Picture:
-    """An array is whole if it fits in `room` bytes, and no window is asked for."""
+    """A value's picture. An array is whole if it fits in `room` bytes and has no `window`."""
     if kind == records.TEXT:
         more = f"… ({len(value) - _MAX_TEXT:,} more characters)" if len(value) > _MAX_TEXT else ""
         return Picture(step, "text", text=value[:_MAX_TEXT] + more)
@@ -85,14 +85,14 @@ def _stats(numbers: np.ndarray) -> dict[str, float]:
 
 
 def _pool(values: np.ndarray, axis: int, block: int) -> np.ndarray:
-    """A NaN wins."""
+    """Each block's value of the largest magnitude, along one axis. A NaN wins."""
     starts = np.arange(0, values.shape[axis], block)
     low, high = (pick.reduceat(values, starts, axis) for pick in (np.minimum, np.maximum))
     return np.where(-low.astype(float) > high, low, high)
 
 
 def _histogram(step: int, buckets: np.ndarray) -> Picture:
-    """Of very many buckets, as other tools write them, neighbours are joined."""
+    """A histogram's picture. Neighbours are joined where another tool wrote very many buckets."""
     used = np.flatnonzero(buckets[:, 2]) if buckets.size else buckets
     if not used.size:
         return Picture(step, "text", text="(empty)")

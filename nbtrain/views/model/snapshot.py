@@ -29,8 +29,8 @@ class Band:
 
 @dataclass(frozen=True)
 class Series:
-    """Each of the `values` is the recorded one at its step, finite or not. If some are left out,
-    `means` has the mean of each bucket of steps, for smoothing."""
+    """One key's curve. Each of the `values` is the recorded one at its step, finite or not. If some
+    are left out, `means` has the mean of each bucket of steps, for smoothing."""
 
     key: str
     chart: str
@@ -65,11 +65,11 @@ class ReplicaColumn:
 
 @dataclass(frozen=True)
 class Picture:
-    """`form` is "array", "histogram" (rows of left edge, right edge and count), "image" (a data URI
-    in `text`), "table" (see `table_pictures`) or "text".
+    """One step's value of a key that is not a number.
 
-    An array's `values` are all of it, or with a `window` that part, in which each value stands for
-    a block of so many cells along each axis.
+    `form` is "array", "histogram" (rows of left edge, right edge and count), "image" (a data URI in
+    `text`), "table" (see `table_pictures`) or "text". An array's `values` are all of it, or with a
+    `window` that part, in which each value stands for a block of so many cells along each axis.
     """
 
     step: int
@@ -92,7 +92,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class TensorView:
-    """Of the `count` steps at which it was stored, `steps` has many, and `pictures` some."""
+    """One key's pictures. It was stored at `count` steps: `steps` has many, `pictures` some."""
 
     key: str
     count: int
@@ -103,7 +103,7 @@ class TensorView:
 
 @dataclass(frozen=True)
 class LayersView:
-    """`values` is `[steps, kinds, parameters]`, at some of the `count` steps that have them."""
+    """The layers' norms, `[steps, kinds, parameters]`, at some of the `count` steps with norms."""
 
     kinds: list[str]
     names: list[str]

@@ -38,7 +38,7 @@ def draw(step: int, data: np.ndarray, room: int) -> Picture:
 
 
 def within(picture: Picture, room: int) -> Picture:
-    """With as many of the first rows as fit, and at least one."""
+    """The table with as many of its first rows as fit, and at least one."""
     lines = picture.text.split("\n")
     lines = lines[: max(2, int(np.searchsorted(np.cumsum(list(map(len, lines))), room)))]
     rows, columns = picture.shape

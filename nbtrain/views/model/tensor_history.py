@@ -21,7 +21,7 @@ _LEAST_WHOLE = 8  # if fewer fit, the earlier steps are shown coarsely
 
 
 class TensorHistory:
-    """Every n-th step and the newest: as many as fit in `room` bytes, and the numbers of more."""
+    """One key's pictures: as many as fit in `room` bytes, and the step numbers of more."""
 
     def __init__(self, room: int) -> None:
         self._room = room

@@ -21,12 +21,12 @@ Item = TypeVar("Item")
 
 
 def bucket_width(first: int, last: int, limit: int) -> int:
-    """A power of two, so that buckets only ever merge whole."""
+    """The steps in a bucket: a power of two, so that buckets only ever merge whole."""
     return 1 << ((last - first) // max(1, limit - 1)).bit_length()
 
 
 def _starts(steps: np.ndarray, width: int) -> np.ndarray:
-    """Of ascending steps, the first in each bucket."""
+    """The index at which each bucket begins, among ascending steps."""
     if len(steps) and (count := steps[-1] // width - steps[0] // width + 1) < len(steps) // 8:
         found = np.searchsorted(steps, (steps[0] // width + np.arange(count)) * width)
         return union([found])
@@ -39,7 +39,7 @@ def _is_new(ascending: np.ndarray) -> np.ndarray:
 
 
 def union(steps: Iterable[Any]) -> np.ndarray:
-    """Ascending. np.unique hashes, which takes ten times as long."""
+    """All the steps, ascending and each once. np.unique hashes, which takes ten times as long."""
     joined = np.sort(np.concatenate([np.zeros(0, np.int64), *steps]))
     return joined[_is_new(joined)]
 
@@ -103,7 +103,7 @@ class Line:
         self._limit = limit
 
     def add(self, steps: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-        """Values at later steps than all before. For a plain series `low` is `high`."""
+        """Add values at later steps than all before. For a plain series `low` is `high`."""
         self.first = self.first if self.count else int(steps[0])
         self.count += len(steps)
         self.last, self.last_value = int(steps[-1]), float(high[-1])
@@ -118,7 +118,8 @@ class Line:
         self.buckets, self.marks = both.by_width(width), self._marks_by(width)
 
     def thinned(self, limit: int) -> tuple[Buckets, np.ndarray]:
-        """Every long series gives the same number of buckets, so a frame's size stays the same."""
+        """At most `limit` buckets, and their marks. Every long series gives the same number, so a
+        frame's size stays the same."""
         if self.count <= min(limit, self._limit):
             return self.buckets, self.marks
         starts = evenly(len(self.buckets.low), min(limit, self._limit // 2 - 1))
@@ -178,11 +179,11 @@ class KeptRows:
         return len(self.all.steps) == self.count
 
     def at(self, steps: np.ndarray) -> Record:
-        """Those of the steps that are held."""
+        """The rows at those of the steps that are held."""
         return self.all.where(self._indices(steps))
 
     def keep(self, steps: np.ndarray, after: int) -> None:
-        """These ascending steps, all after a step, and the most recent ones."""
+        """Keep only these ascending steps, all steps after `after`, and the most recent ones."""
         held = self.all
         count = len(held.steps)
         tail = min(int(np.searchsorted(held.steps, after, "right")), max(0, count - RECENT_ROWS))
@@ -197,7 +198,7 @@ class KeptRows:
 
 
 class SharedSample:
-    """It has the steps whose draw lies under `share`. The draw depends on the step alone."""
+    """A series at the steps whose draw lies under `share`. The draw depends on the step alone."""
 
     def __init__(self, limit: int) -> None:
         self.share, self._limit = 1.0, limit
@@ -213,16 +214,16 @@ class SharedSample:
             self._steps, self._values = self.at(self.share)
 
     def at(self, share: float) -> tuple[np.ndarray, np.ndarray]:
-        """For a share up to its own."""
+        """The steps and values of a sample with this share, which is at most its own."""
         kept = _draw(self._steps) < share if share < 1 else slice(None)
         return self._steps[kept], self._values[kept]
 
 
 def _draw(steps: np.ndarray) -> np.ndarray:
-    """From 0 to 1, with no pattern that evaluations could meet. The first steps get 0."""
+    """A draw from 0 to 1 for each step, in no pattern that evaluations could meet."""
     mixed = steps.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return np.where(steps <= 1, 0, (mixed >> np.uint64(40)) / 2**24)
+    return np.where(steps <= 1, 0, (mixed >> np.uint64(40)) / 2**24)  # the first steps always stay
 
 
 class EveryNth(Generic[Item]):

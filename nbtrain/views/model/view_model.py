@@ -67,7 +67,7 @@ class ViewModel:
         self.follow(sources)
 
     def follow(self, sources: list[RunSource]) -> None:
-        """These from now on. What was read of any of them stays."""
+        """Show these runs from now on. What was read of any of them stays."""
         known = {id(one.source): one for one in self.followers}
         self._unlisted = max(0, len(sources) - MAX_COMPARED_RUNS)
         buckets = self._buckets if len(sources) <= 32 else max(_LEAST_BUCKETS, self._buckets // 4)
@@ -154,7 +154,7 @@ def _clock(run: DownsampledRun, limit: int) -> Band | None:
 
 
 def _header(follower: Follower, paths: bool, room: int, first: Sequence[str] = ()) -> RunView:
-    """The config's `first` keys are never the ones left out."""
+    """A run's view without its data. The config's `first` keys are never left out."""
     manifest, config = follower.manifest, flatten(follower.manifest.config)
     controls = manifest.progress.controls if follower.source.is_within_reach() else []
 
@@ -186,7 +186,7 @@ def _header(follower: Follower, paths: bool, room: int, first: Sequence[str] = (
 
 
 def _cut(text: str) -> str:
-    """Texts that differ still do so afterwards."""
+    """A text's beginning and its checksum, so that texts that differ still do."""
     return f"{text[:190]}… {zlib.crc32(text.encode(errors='replace')):08x}"
 
 
@@ -209,7 +209,7 @@ def _as_a_branch(view: RunView, own: Follower, followers: list[Follower]) -> Run
 
 
 def _with_findings(view: RunView, run: DownsampledRun, budget: int) -> RunView:
-    """The spikes, and the newest explanations that fit."""
+    """The view with the run's spikes, and the newest explanations that fit."""
     spikes = None
     for key, finder in run.spikes.items():
         steps, values = finder.spikes()
@@ -222,7 +222,8 @@ def _with_findings(view: RunView, run: DownsampledRun, budget: int) -> RunView:
 
 
 def _fill(view: RunView, run: DownsampledRun, budget: int, query: Query) -> tuple[RunView, int]:
-    """Also returns how many keys are left out. Tensors get a third, and what the curves leave."""
+    """The view with its curves and tensors, and how many keys are left out. Tensors get a third of
+    the budget, and what the curves leave."""
 
     def matching(keys: Any) -> list[str]:
         return [key for key in keys if query.filter.lower() in key.lower()]

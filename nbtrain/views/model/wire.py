@@ -11,8 +11,8 @@ from nbtrain.views.model.snapshot import Snapshot
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    """An array's bytes lie plane by plane, all first ones and then all second, which compresses
-    well. Equal arrays, such as the steps of several curves, are there once."""
+    """The snapshot's bytes. An array lies plane by plane, all first bytes and then all second,
+    which compresses well. Equal arrays, such as the steps of several curves, are there once."""
     offsets: dict[bytes, int] = {}
     arrays = bytearray()
 
@@ -39,7 +39,7 @@ def encode(snapshot: Snapshot) -> bytes:
 
 
 def narrow(array: np.ndarray) -> np.ndarray:
-    """In the smallest type of the page's that changes no value."""
+    """The array in the smallest of the page's types that changes no value."""
     if array.dtype.kind in "biu":
         low, high = int(array.min(initial=0)), int(array.max(initial=0))
         kinds = np.iinfo(np.uint8), np.iinfo(np.int16), np.iinfo(np.int32)

@@ -6,7 +6,7 @@ import sys
 
 
 def printable(text: str) -> str:
-    """Users' text cannot move the cursor or change the colours."""
+    """The text with control characters escaped: it cannot move the cursor or change colours."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -19,7 +19,7 @@ def number(value: float, digits: int = 4) -> str:
 
 
 def align(rows: list[list[str]], labels: int) -> str:
-    """The first `labels` columns go left, and the others right."""
+    """The rows as a table, with the first `labels` columns to the left and the others right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (

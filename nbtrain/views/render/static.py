@@ -27,7 +27,7 @@ TRUST = (
 
 
 def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
-    """With at most so many charts, and half as many tensors."""
+    """The snapshot as HTML, with at most `figures` charts, and half as many tensors."""
     runs, parts = snapshot.runs, list(map(_note, snapshot.notes))
     if snapshot.compare:
         whole = tables.comparison(snapshot, limit=figures * 3)
@@ -75,7 +75,7 @@ def _charts(run: RunView, limit: int) -> str:
 
 
 def _compared_charts(snapshot: Snapshot, limit: int) -> str:
-    """A group is its mean, and beside that each of its runs that has diverged."""
+    """A chart for each metric, with each group's mean and each run that has diverged."""
     charts: dict[str, list[tuple[str, svg.Curve]]] = {one.title: [] for one in snapshot.metrics}
     entries, changed = list(tables.grouped(snapshot).items())[: limit * 12], []
     for colour, (name, runs) in enumerate(entries):
@@ -149,7 +149,7 @@ def _figure(title: str, beside: str, body: str) -> str:
 
 
 def _table(table: tables.Table, *, coloured: bool = False) -> str:
-    """A wide one goes on below, with its first column again."""
+    """A table as HTML. A wide one goes on below, with its first column again."""
 
     def row(tag: str, cells: list[str], columns: list[int], swatch: str = "") -> str:
         left = ' style="text-align:left"'

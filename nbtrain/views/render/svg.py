@@ -28,7 +28,7 @@ class Curve(NamedTuple):
 
 
 def colour_of(number: int) -> str:
-    """Past the palette, hues that lie far from their neighbours'."""
+    """The n-th colour. Past the palette come hues that lie far from their neighbours'."""
     if number < len(COLOURS):
         return COLOURS[number]
     channels = colorsys.hls_to_rgb(number * 0.382 % 1, 0.42 + 0.09 * (number % 3), 0.6)
@@ -36,7 +36,7 @@ def colour_of(number: int) -> str:
 
 
 def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
-    """A data URI. Each change has its step and, among several runs, the number of its colour."""
+    """A chart as a data URI. A change is a step and, among several runs, a colour's number."""
     x = Scale(np.concatenate([curve.steps for curve in curves]), _LEFT, _RIGHT)
     y = Scale(_span(curves), _BOTTOM, _TOP + 4)
     parts = y.grid(_LEFT, _RIGHT)
@@ -82,7 +82,7 @@ def _span(curves: list[Curve]) -> np.ndarray:
 
 
 def _line(xs: np.ndarray, ys: np.ndarray, stroke: str) -> str:
-    """Of the points in one column of pixels, the highest and the lowest."""
+    """A path through the highest and the lowest point in each column of pixels."""
     if not len(xs):
         return ""
     xs, ys = xs.round().astype(int), ys.round().astype(int)

@@ -16,7 +16,7 @@ _RGB = np.array([list(bytes.fromhex(colour[1:])) for colour in (*COLOURS[:2], AL
 
 
 def picture(shown: Picture, labels: Labels) -> tuple[str, str]:
-    """A data URI, and what it leaves out."""
+    """An array or a histogram as a data URI, and a note on what that leaves out."""
     if shown.form == "histogram":
         left, right, counts = shown.values.T
         return _bars(left, right, counts, [(x, number(x, 3)) for x in (left[0], right[-1])]), ""
@@ -40,7 +40,7 @@ def picture(shown: Picture, labels: Labels) -> tuple[str, str]:
 
 
 def layers(view: LayersView) -> str:
-    """The first kind of norm, on a log scale."""
+    """A heat map of the first kind of norm, on a log scale."""
     values = view.values[:, 0].T.astype(float)
     shown = values[np.isfinite(values) & (values > 0)]
     high = shown.max(initial=1e-30)
@@ -91,7 +91,7 @@ def _heat(
     columns: list[tuple[float, str]],
     ends: tuple[float, float] | None = None,
 ) -> str:
-    """With `ends`, the values are only shades, and these stand at the colour bar."""
+    """A heat map. With `ends`, the values are only shades, and the ends label the colour bar."""
     finite = np.isfinite(values)
     low, high = (float(pick(values, where=finite, initial=0)) for pick in (np.min, np.max))
     largest = max(high, -low) or 1

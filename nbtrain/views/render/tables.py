@@ -18,7 +18,7 @@ SCALAR_HINT = "For values per replica, return one value per example from loss_fn
 
 @dataclass(frozen=True)
 class Table:
-    """The first `labels` columns are text, and the others numbers."""
+    """Cells under a head. The first `labels` columns are text, and the others numbers."""
 
     head: list[str]
     rows: list[list[str]]

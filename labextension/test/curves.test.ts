@@ -2,10 +2,11 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 
 import { Axis } from "../src/charts/axis";
-import { interpolate, nearest, smooth, valueRange } from "../src/charts/curves";
+import { interpolate, nearest, smooth, valueRange, withoutRunaways } from "../src/charts/curves";
 import { duration, exact, inCell, number, short } from "../src/format";
 import { pick } from "../src/charts/pointing";
 import type { Points } from "../src/snapshot";
+import runaways from "./runaways.json";
 
 function series(values: number[]): Points {
   return { steps: Float64Array.from(values, (_, i) => i + 1), values: Float64Array.from(values) };
@@ -98,4 +99,18 @@ test("figures", () => {
   );
   assert.deepEqual([0, 999, 999.9, 15500, 2e9].map(short), ["0", "999", "1k", "15.5k", "2G"]);
   assert.deepEqual([1.23, 59.9, 3700].map(duration), ["1.2 s", "1 min 0 s", "1 h 1 min"]);
+});
+
+test("an axis spans the same curves as in a still picture", () => {
+  for (const { name, curves, diverged, spanned } of runaways) {
+    const lines = curves.map((values, i) => ({
+      series: series(values),
+      diverged: diverged.some((n) => n === i),
+    }));
+    assert.deepEqual(
+      withoutRunaways(lines).map((line) => lines.indexOf(line)),
+      spanned,
+      name,
+    );
+  }
 });

@@ -14,8 +14,8 @@ from nbtrain.views.model.downsampled import DownsampledRun
 from nbtrain.views.model.snapshot import Query
 from nbtrain.views.model.thinning import EveryNth, Line
 from nbtrain.views.model.view_model import ViewModel
-from nbtrain.views.render import page, tables, text
-from tests.support import script
+from nbtrain.views.render import page, svg, tables, text
+from tests.support import ROOT, script
 from tests.views.runs import SPIKES, spiky, synthetic
 
 
@@ -205,3 +205,13 @@ def test_every_nth_item_and_the_newest_stay_however_they_arrive(pieces, limit):
     while len(range(0, count, stride)) > limit:
         stride *= 2
     assert list(kept) == sorted({*range(0, count, stride), count - 1})
+
+
+def test_a_still_picture_spans_the_same_curves_as_the_dashboard():
+    for case in json.loads((ROOT / "labextension/test/runaways.json").read_text()):
+        lines = [
+            svg.Curve(i, np.arange(len(x)), np.array(x, float), diverged=i in case["diverged"])
+            for i, x in enumerate(case["curves"])
+        ]
+        expected = [value for i in case["spanned"] for value in case["curves"][i]]
+        assert svg._span(lines).tolist() == expected, case["name"]

@@ -2,6 +2,9 @@
 
 import type { Numbers, Points, Range } from "../snapshot";
 
+/** A curve has run away if it leaves the median curve by this many times that one's size. */
+const RUNAWAY = 10;
+
 /** The first index whose value is not below `target`. */
 export function bisect(sorted: ArrayLike<number>, target: number): number {
   let [low, high] = [0, sorted.length];
@@ -72,8 +75,8 @@ export function smooth(points: Points, amount: number, visible: number, log = fa
   return { steps, values: log ? sums.map(Math.exp) : sums };
 }
 
-/** The range of the finite values that show, with a margin. */
-export function valueRange(lines: Points[], ranges: Range[], log: boolean): Range {
+/** The lowest and the highest finite value that shows. If none does, the first is the larger. */
+function extent(lines: Points[], ranges: Range[], log: boolean): Range {
   let [low, high] = [Infinity, -Infinity];
   lines.forEach(({ steps, values }, n) => {
     const [first, last] = ranges[n]!;
@@ -86,6 +89,12 @@ export function valueRange(lines: Points[], ranges: Range[], log: boolean): Rang
       }
     }
   });
+  return [low, high];
+}
+
+/** The range of the finite values that show, with a margin. */
+export function valueRange(lines: Points[], ranges: Range[], log: boolean): Range {
+  let [low, high] = extent(lines, ranges, log);
   if (low > high) return log ? [0.1, 10] : [0, 1];
   if (log) {
     const factor = high / low < 1 + 1e-9 ? 2 : high ** 0.05 / low ** 0.05;
@@ -97,16 +106,21 @@ export function valueRange(lines: Points[], ranges: Range[], log: boolean): Rang
   return [low - margin, high + margin];
 }
 
-/** The lines that an axis should span: not those that have diverged, or left the others far behind. */
+/**
+ * The lines that an axis should span: not those that have diverged, or left the others far behind.
+ * Python has the same rule for still pictures. test/runaways.json holds both to the same answers.
+ */
 export function withoutRunaways<T extends { series: Points; diverged?: boolean }>(all: T[]): T[] {
-  const ends = (line: T) => valueRange([line.series], [[-Infinity, Infinity]], false);
-  const sound = all.filter((line) => !line.diverged);
-  const lines = (sound.length ? sound : all).map((line) => ({ line, ends: ends(line) }));
+  const drawn = all
+    .map((line) => ({ line, ends: extent([line.series], [[-Infinity, Infinity]], false) }))
+    .filter(({ ends }) => ends[0] <= ends[1]);
+  const sound = drawn.filter(({ line }) => !line.diverged);
+  const lines = sound.length ? sound : drawn;
   if (lines.length < 3) return lines.map(({ line }) => line);
   const middle = (side: 0 | 1) =>
     lines.map((one) => one.ends[side]).sort((a, b) => a - b)[(lines.length - 1) >> 1]!;
   const [low, high] = [middle(0), middle(1)];
-  const reach = 10 * Math.max(high - low, Math.abs(high));
+  const reach = RUNAWAY * Math.max(high - low, Math.abs(high));
   const kept = lines.filter(({ ends }) => ends[0] >= low - reach && ends[1] <= high + reach);
   return kept.map(({ line }) => line);
 }

@@ -10,6 +10,7 @@ import pytest
 import nbtrain
 from nbtrain.tracking.format import records
 from tests.browser import HOSTILE, download
+from tests.jobs import counter_trainer, numbered
 from tests.support import need_module, slow
 from tests.views.reading import assert_shows
 
@@ -134,3 +135,19 @@ def test_a_runaway_curve_does_not_flatten_the_figure():
     labels = [text.get_text() for text in axes.get_legend().get_texts()]
     assert 3 < axes.get_ylim()[1] < 4 and labels[0] == "top=1 (1 run)"
     assert ["beyond" in label for label in labels] == [False, False, False, True]
+
+
+def test_a_still_picture_of_groups_accounts_for_an_abandoned_run_and_promises_no_marks():
+    logged("other", [3.0, 2.0], config={"lr": 1})
+    trainer = counter_trainer(config={"lr": 1})
+    trainer.fit(numbered(100), steps=4, save_every=2)
+    trainer.restore(2)
+    trainer.update(lr_scale=0.5)
+    trainer.fit(numbered(100), steps=4, save_every=False)
+    grouped, alone = (
+        nbtrain.runs().report("report.html", group_by=by).read_text().partition("<script")[0]
+        for by in ("lr", None)
+    )
+    assert "3 runs" in grouped and "2 finished" in grouped and "1 abandoned, and in no" in grouped
+    assert "lr_scale" in grouped and "Dashed upright" not in grouped
+    assert "Dashed upright" in alone and "in no group" not in alone

@@ -51,7 +51,9 @@ def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
             parts.append(_table(tables.latest(run)))
         parts.append(_tensors(run, figures // 2))
     if (table := tables.changes(runs, compare=snapshot.compare)) is not None:
-        parts += [_note("Dashed upright lines mark these changes:"), _table(table)]
+        is_marked = snapshot.group_by is None  # the mean of several runs has no marks
+        lead = "Dashed upright lines mark these changes:" if is_marked else "The runs' changes:"
+        parts += [_note(lead), _table(table)]
     if any(series.means is not None for run in runs for series in run.series):
         parts.append(_note("Long curves are thinned, and keep every extreme."))
     if snapshot.left_out:

@@ -161,6 +161,8 @@ def comparison(snapshot: Snapshot, digits: int = 4, limit: int = _MAX_COLUMNS) -
     head = ["group" if is_grouped else "run", "status", *differing, "step"]
     head += [f"best {one.title}" for one in metrics[:1]] + [one.title for one in metrics]
     notes = ["mean ± standard deviation, without the runs that have diverged"] * is_grouped
+    if is_grouped and (abandoned := sum(run.abandoned for run in runs)):
+        notes.append(f"{abandoned:,} abandoned, and in no group")
     notes += [f"{more:,} more columns are in runs.table()"] * bool(more)
     return Table(head, rows, 2 + len(differing), "; ".join(notes))
 

@@ -41,7 +41,7 @@ from nbtrain.session.advice import name_of
 from nbtrain.session.resume import RunSpec
 from nbtrain.session.session import Session
 from nbtrain.session.updates import Update
-from nbtrain.tracking.format import orders
+from nbtrain.tracking.format import explanations, orders
 from nbtrain.tracking.format.config import plain_config
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage import locations
@@ -179,10 +179,8 @@ class Trainer:
         """This Trainer's one run. Its folder appears on first use."""
         if self._run is None:
             source = self._session.handle.open()
-            self._run, explainers.trainers[source.known.id] = (
-                Run._of(source, self._session.handle),
-                self,
-            )
+            self._run = Run._of(source, self._session.handle)
+            explainers.offer(source.known.id, self._summary_of)
         return self._run
 
     @public
@@ -478,6 +476,9 @@ class Trainer:
         if (runner := self._session.prepare_fit(args, has_reader=has_reader)) is None:
             return None
         return runner.run(self, fitting.course(self._session, runner, self))
+
+    def _summary_of(self, step: int) -> explanations.Summary:
+        return self.explain(step)._summary
 
     def _order(self, action: str) -> None:
         if (runner := self._session.runner) is not None and runner.is_active:

@@ -65,8 +65,8 @@ def find(attempt: Attempt, prober: Prober) -> Finding | None:
         return {}, (losses, [changes[i] for i in graph.trainable if i in changes])
 
     with jax.set_mesh(prober.mesh.jax_mesh):
-        traced, tracker = trace(losses_and_weights, state.leaves, given), Backtracker()
-        scope = tracker.scope(traced.jaxpr, jax.tree.leaves((state.leaves, given)))
+        traced, tracker = trace(losses_and_weights, attempt.leaves, given), Backtracker()
+        scope = tracker.scope(traced.jaxpr, jax.tree.leaves((attempt.leaves, given)))
         masks = (~np.isfinite(np.asarray(scope.value(atom))) for atom in scope.jaxpr.outvars)
         output, mask = next(((i, x) for i, x in enumerate(masks) if x.any()), (0, None))
         if mask is None:

@@ -60,11 +60,11 @@ class Prober:
                     attempt.train, extra_probes=(probes.layers,), example_probe=by_row.example_probe
                 )
                 function = functools.partial(step, state.graph, self.rows_of(attempt))
-                traced = trace(function, state.leaves, given)
+                traced = trace(function, attempt.leaves, given)
                 self._programs[key] = jax.jit(
                     lambda *inputs: traced(*inputs)[1], out_shardings=self.mesh.replicated
                 )
-            measures = jax.device_get(self._programs[key](state.leaves, given))
+            measures = jax.device_get(self._programs[key](attempt.leaves, given))
         values = {
             name[1:]: np.asarray(one.x, float)
             for name, one in measures.items()

@@ -57,7 +57,7 @@ class Lines:
         name = self._past.history.manifest.name
         resuming = f" In a new process, first build the Trainer with name={name!r}, resume=True."
         fresh = f" Make `{self._name}` anew, from its beginning, before explain and before fork."
-        return (resuming if self._is_new_process else "") + (fresh if self._is_fresh else "")
+        return (fresh if self._is_fresh else "") + (resuming if self._is_new_process else "")
 
     def explain(self, step: int | None) -> str:
         return f"why = {self._trainer}.explain({self._arguments(step)})"

@@ -47,7 +47,8 @@ class Recorder:
                 writer.report(devices=mesh.device_names(), peak_flops=mesh.peak_flops())
                 writer.report(phase="training")
             case events.End():
-                self._figures(event.step, rates=not self._recent.any())
+                unmeasured = event.step - self._mark[1]  # if few, the last save would outweigh them
+                self._figures(event.step, rates=unmeasured >= self._recent[1])
         writer.report(step=event.step, epoch=event.epoch)
 
     def summaries(self, step: int, tensors: Arrays, histograms: Arrays) -> None:

@@ -332,7 +332,7 @@ def test_flat_moments_that_start_anew_take_their_count_along():
 def test_weights_in_the_hosts_memory_can_be_watched_debugged_and_explained():
     there = NamedSharding(mesh := jobs.mesh(1), PartitionSpec(), memory_kind="pinned_host")
     weights = jax.device_put({"w": jnp.zeros(4)}, there)
-    trainer = nbtrain.Trainer(weights, optax.adam(0.1), squared_error, mesh=mesh, watch="weights")
+    trainer = nbtrain.Trainer(weights, optax.sgd(0.1), squared_error, mesh=mesh, watch="weights")
     run = trainer.fit(DATA, steps=3, save_every=False)
     why = trainer.explain(2)
     assert why.exact and why.examples["loss"].mean() == pytest.approx(run.history()["loss"][2])

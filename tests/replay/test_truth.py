@@ -1,7 +1,7 @@
 """A replay is called exact only if it is, and it touches nothing of the user's."""
 
-import itertools
 import gc
+import itertools
 import json
 import weakref
 

@@ -75,7 +75,7 @@ def plot(
     spans = {i: _span(line.get_ydata()) for i, line in enumerate(lines)}
     if spans := {i: span for i, span in spans.items() if span}:
         axes.set_ylim(axes.get_ylim())  # the diverged ones must not flatten the rest
-        if beyond := _runaways(spans):
+        if beyond := groups.runaways(spans):
             kept = [span for i, span in spans.items() if i not in beyond]
             low, high = min(kept)[0], max(span[1] for span in kept)
             margin = (high - low) / 10 or 1
@@ -93,14 +93,6 @@ def plot(
 def _span(values: Any) -> tuple[float, float] | None:
     finite = np.asarray(values, float)[np.isfinite(values)]
     return (finite.min(), finite.max()) if len(finite) else None
-
-
-def _runaways(spans: dict[int, tuple[float, float]]) -> list[int]:
-    """Those that leave the typical curve ten times its range behind, as in the dashboard."""
-    low, high = np.quantile(list(spans.values()), 0.5, axis=0, method="lower")
-    reach = 10 * max(high - low, abs(high))
-    found = [i for i, span in spans.items() if span[0] < low - reach or span[1] > high + reach]
-    return found if 2 < len(spans) > len(found) else []
 
 
 def _apart(values: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.manifest import Manifest
 
 AUTO = "auto"
+_RUNAWAY = 10  # times the size of the median curve
 _SEED = re.compile(r"(^|[._ /-])(seeds?|rng|random_state)($|[._ /-])", re.IGNORECASE)
 _WORD = re.compile(r"[fr]\d\b|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _LOWER = re.compile(
@@ -53,6 +54,16 @@ def has_diverged(manifest: Manifest) -> bool:
     losses = (value for key, value in manifest.summary.items() if "loss" in key.lower())
     is_broken = any(type(value) is float and not math.isfinite(value) for value in losses)
     return manifest.status == "diverged" or (is_broken and manifest.source != "trainer")
+
+
+def runaways(spans: dict[int, tuple[float, float]]) -> list[int]:
+    """The curves that leave the median one far behind, by each one's lowest and highest value.
+    labextension/src/charts/curves.ts has the same rule, for groups that a reader makes."""
+    if len(spans) < 3:
+        return []
+    low, high = (sorted(ends)[(len(spans) - 1) // 2] for ends in zip(*spans.values(), strict=True))
+    reach = _RUNAWAY * max(high - low, abs(high))
+    return [i for i, span in spans.items() if span[0] < low - reach or span[1] > high + reach]
 
 
 def lower_is_better(key: str) -> bool | None:

@@ -1,10 +1,19 @@
-"""The Trainers of this process, for a dashboard that asks one to explain a step."""
+"""The runs of this process whose steps a dashboard can have explained."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-trainers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by run ids
+from nbtrain.tracking.format.explanations import Summary
+
+Explain = Callable[[int], Summary]
+_offers: dict[str, weakref.WeakMethod[Explain]] = {}  # by run ids
+
+
+def offer(run_id: str, method: Explain) -> None:
+    """The method answers for this run, for as long as its object lives."""
+    _offers[run_id] = weakref.WeakMethod(method)
 
 
 class Answer(dict[str, Any]):
@@ -16,9 +25,9 @@ class Answer(dict[str, Any]):
 
 def answer(run_id: str, step: int) -> Answer:
     """labextension/src/plugin/kernels.ts calls this by its name."""
-    if (trainer := trainers.get(run_id)) is None:
+    if run_id not in _offers or (explain := _offers[run_id]()) is None:
         return Answer()
     try:
-        return Answer(summary=asdict(trainer.explain(step)._summary))
+        return Answer(summary=asdict(explain(step)))
     except Exception as error:  # also of the user's functions and data
         return Answer(error=str(error)[:500] or type(error).__name__)

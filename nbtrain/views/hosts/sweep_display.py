@@ -9,7 +9,7 @@ from nbtrain.tracking.manage.source import RunSource
 from nbtrain.views.hosts import notebook
 from nbtrain.views.model.snapshot import SweepView
 from nbtrain.views.model.view_model import ViewModel
-from nbtrain.views.render import page, plain, text
+from nbtrain.views.render import plain, text
 
 _FRAME_PERIOD = 0.5
 _TIME_SHARE = 0.03
@@ -47,15 +47,10 @@ class SweepDisplay:
         view_model = self._view_model
         view_model.follow(sources)
         view_model.sweep, view_model.moving = None, None
-        view_model.update()
         if self._output is not None:
             self._output.finish()
-        elif self._mode in ("widget", "static"):
-            from IPython.display import display
-
-            display(page.lasting(view_model), raw=True)
         else:
-            plain.write((text.full if self._mode == "text" else text.stable)(view_model.snapshot()))
+            notebook.show_once(view_model, self._mode)
         for source in sources:
             notebook.mark_shown(source, compared=True)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtrain.tracking.read import groups
 from nbtrain.views.render import tables
 from nbtrain.views.render.plain import printable
 
@@ -15,7 +16,6 @@ from nbtrain.views.render.plain import printable
 COLOURS = ("#2b83c6", "#e0760a", "#009e73", "#cc79a7", "#56b4e9", "#b59a00", "#8a6fd1", "#8c8c8c")
 INK, ALARM = "#808690", "#d5402b"
 WIDTH, HEIGHT = 400, 184
-_RUNAWAY = 10  # times the usual curve's size
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 386, 8, 162
 
 
@@ -70,15 +70,12 @@ def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
 
 
 def _span(curves: list[Curve]) -> np.ndarray:
-    """The ends of the curves that have not run away, as in labextension/src/charts/curves.ts."""
-    finite = [(x.diverged, x.values[np.isfinite(x.values)].clip(-1e300, 1e300)) for x in curves]
-    ends = [(diverged, own.min(), own.max()) for diverged, own in finite if len(own)]
-    kept = np.array([one[1:] for one in ends if not one[0]] or [one[1:] for one in ends])
-    if len(kept) < 3:
-        return kept.ravel()
-    low, high = np.sort(kept, axis=0)[(len(kept) - 1) // 2]
-    reach = _RUNAWAY * max(high - low, abs(high))
-    return np.asarray(kept[(kept[:, 0] >= low - reach) & (kept[:, 1] <= high + reach)].ravel())
+    """The lowest and the highest value of each curve that has not diverged or run away."""
+    finite = (x.values[np.isfinite(x.values)].clip(-1e300, 1e300) for x in curves)
+    spans = {i: (own.min(), own.max()) for i, own in enumerate(finite) if len(own)}
+    spans = {i: span for i, span in spans.items() if not curves[i].diverged} or spans
+    beyond = groups.runaways(spans)
+    return np.ravel([span for i, span in spans.items() if i not in beyond])
 
 
 def _line(xs: np.ndarray, ys: np.ndarray, stroke: str) -> str:

@@ -16,8 +16,16 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import nbtrain
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.write import compaction, folder_writer, ownership, segments, uploader
+from nbtrain.tracking.write import (
+    compaction,
+    folder_writer,
+    ownership,
+    registry,
+    segments,
+    uploader,
+)
 from nbtrain.tracking.write.folder_writer import FolderWriter
+from nbtrain.tracking.write.writer_thread import WriterThread
 from nbtrain.views.model.follower import Follower
 from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
@@ -39,7 +47,7 @@ class AgainstADict(RuleBasedStateMachine):
             mock.patch.object(segments, "_LEAST_WRITES", 1),
             mock.patch.object(compaction, "FULL_BYTES", 1500),
             mock.patch.object(compaction.Compactor, "start", lambda self: None),
-            mock.patch.object(FolderWriter, "_wake", lambda self: None),
+            mock.patch.object(WriterThread, "wake", lambda self: None),
             mock.patch.object(os, "fsync", lambda file: None),
         ]
         [patch.start() for patch in self.patches]
@@ -93,7 +101,7 @@ class AgainstADict(RuleBasedStateMachine):
 
     @rule()
     def compact(self):
-        self.writer._compactor.run()
+        self.writer._files.compactor.run()
 
     @rule()
     def end_a_fit(self):
@@ -114,11 +122,11 @@ class AgainstADict(RuleBasedStateMachine):
 
         names = {name: dying(getattr(os, name)) for name in ("fsync", "replace", "unlink")}
         with mock.patch.multiple(os, **names), contextlib.suppress(Killed):
-            self.writer._compactor.run()
-        if torn and (name := self.writer._segments._data):
+            self.writer._files.compactor.run()
+        if torn and (name := self.writer._files.segments._data):
             with open(f"{self.path}/{name}", "ab") as file:
                 file.write(b"\x07\0\0")
-        folder_writer._writers.discard(self.writer)
+        registry._writers.discard(self.writer)
         self.writer = folder_writer.resume(Folder(self.path), "track")
         last = {key: values[max(values)] for key, values in self.expected("abc").items()}
         assert self.writer.manifest().summary == last
@@ -240,7 +248,7 @@ def test_a_follower_goes_on_through_compactions(eager):
         for step in range(1, 61):
             run.log({"a": step, "b": -step, "eye": np.eye(2)})
             run._source.writer.flush()
-            run._source.writer._compactor.wait()
+            run._source.writer._files.compactor.wait()
             if step % 7 == 1:
                 follower.update()
     follower.update()

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import nbtrain
 from nbtrain.tracking.format import manifest, tfrecord
 from nbtrain.tracking.storage import remote
-from nbtrain.tracking.write import folder_writer, forecast, log_queue, segments, uploader
+from nbtrain.tracking.write import forecast, log_queue, segments, uploader, writer_thread
 from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
 
@@ -207,7 +207,7 @@ def test_a_folder_that_cannot_be_written(monkeypatch):
 
 
 def test_one_warning_when_a_run_will_fill_its_disk(monkeypatch):
-    monkeypatch.setattr(folder_writer, "_DISK_FORECAST_AFTER", 0.1)
+    monkeypatch.setattr(writer_thread, "_DISK_FORECAST_AFTER", 0.1)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10**6))
     with pytest.warns(UserWarning, match="fills its disk") as seen, nbtrain.track() as run:
         eventually(lambda: run.log({"big": np.zeros(1000)}) or len(seen))
@@ -279,7 +279,7 @@ def test_an_interrupt_while_collecting_loses_nothing(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    with nbtrain.track() as run, run._source.writer._writing, monkeypatch.context() as patch:
+    with nbtrain.track() as run, run._source.writer._files.lock, monkeypatch.context() as patch:
         run.log({"loss": 1})
         patch.setattr(log_queue, "_join", interrupt)
         with pytest.raises(KeyboardInterrupt):
@@ -299,7 +299,7 @@ def test_waiting_for_an_upload_ends_although_the_run_goes_on(monkeypatch, tmp_pa
 
     def publish(self, *file):
         real(self, *file)
-        writers[0]._uploader.nudge()  # as a heartbeat does during a slow upload
+        writers[0]._files.uploader.nudge()  # as a heartbeat does during a slow upload
 
     with nbtrain.track(dir=f"memory://{tmp_path.name}") as run:
         writers = [run._source.writer]
@@ -324,7 +324,7 @@ def test_no_writer_is_at_work_when_python_shuts_down():
 def test_a_long_write_that_is_cut_counts_for_no_key():
     with nbtrain.track() as run:
         for step in (1, 2):
-            with run._source.writer._writing:
+            with run._source.writer._files.lock:
                 run.log({f"key {i}": step for i in range(200)})
             run.history()
         path = shutil.copytree(run.path, "copy") + "/data/000001.rec"

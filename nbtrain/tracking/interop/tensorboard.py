@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Encoder:
         event.summary.value[0].metadata.plugin_data.content = data.SerializeToString()
         return _frame(start) + _frame(event)
 
-    def encode(self, batch: list[Record]) -> bytes:
+    def encode(self, batch: Sequence[Record]) -> bytes:
         for record in batch:
             self._counts.setdefault((record.kind, record.key), 0)
         return b"".join(map(self._encode, batch))

@@ -12,7 +12,7 @@ from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage import locations
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import RemoteFolder
-from nbtrain.tracking.write import folder_writer, ownership
+from nbtrain.tracking.write import folder_writer, ownership, registry
 from nbtrain.tracking.write.folder_writer import FolderWriter
 
 
@@ -59,11 +59,11 @@ class Amendment:
         with self._writing("renamed") as writer:
             if not isinstance(folder, RemoteFolder):
                 writer.settle()
-                moved = [one.folder for one in folder_writer.writers_of(folder.location)]
+                moved = [one.folder for one in registry.writers_of(folder)]
                 os.rename(folder.local, target.local)
                 for one in (folder, *moved):
                     one.relocate(target.location)
-            writer.rename(name)
+            writer.set_fields(name=name, base_name=name)
         source.rename(None)
 
     def _check_no_curve_ends(self, values: Mapping[str, Any], writer: FolderWriter) -> None:
@@ -82,7 +82,7 @@ class Amendment:
         source, folder = self._source, self._source.folder
         with ownership.exclusively(folder):
             manifest = source.check_idle(what)
-            own = folder_writer.writers_of(folder.location)
+            own = (x for x in registry.writers_of(folder) if isinstance(x, FolderWriter))
             writer = next((x for x in own if x.manifest().writer == manifest.writer), None)
             if writer is None or ownership.is_taken(writer.folder, manifest):
                 writer = source.writer = folder_writer.reopen(as_published(folder), manifest.source)

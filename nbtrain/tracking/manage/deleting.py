@@ -12,7 +12,7 @@ from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read.record_reader import is_ours
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import RemoteFolder
-from nbtrain.tracking.write import ownership
+from nbtrain.tracking.write import ownership, registry
 
 _FILES = {
     "": r"events\.out\.tfevents\.\d+\.nbtrain\.\d+|stop|order_[0-9a-f]{8}_[0-9a-f]{20}_.*"
@@ -33,7 +33,7 @@ def delete(source: RunSource) -> list[str]:
     folder = source.folder
     with ownership.exclusively(folder):
         source.check_idle("deleted")
-        writers = source.writers()
+        writers = registry.writers_of(folder)
         for writer in writers:
             writer.settle()
         written = ownership.check_free(as_published(folder)).sizes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from nbtrain.tracking.manage import tags
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import RemoteFolder
+from nbtrain.tracking.write import registry
 
 if TYPE_CHECKING:
     from nbtrain.tracking.read.reader import Reader
@@ -164,7 +164,7 @@ class RunSource:
             raise ValueError(f"{name!r} is a loop of your own, and can be stopped only there.")
         if order.action != orders.STOP and order.action not in progress.controls:
             raise ValueError(_LACKS.get(order.action, "This fit takes no order but stop."))
-        if any(writer.send(order) for writer in self.writers()):
+        if any(writer.send(order) for writer in registry.writers_of(self.folder)):
             return
         if isinstance(self.folder, RemoteFolder):
             raise ValueError(f"{name!r} is written through a local copy, which no order reaches.")
@@ -174,7 +174,7 @@ class RunSource:
             orders.leave(self.folder.local, progress.fit, order)
 
     def is_within_reach(self) -> bool:
-        return not isinstance(self.folder, RemoteFolder) or bool(self.writers())
+        return not isinstance(self.folder, RemoteFolder) or bool(registry.writers_of(self.folder))
 
     def request_stop(self) -> bool:
         """False if the request cannot reach a fit."""
@@ -187,14 +187,10 @@ class RunSource:
     def _reread(self) -> None:
         if self.known.source == "tensorboard":
             return
-        for writer in self.writers():
+        for writer in registry.writers_of(self.folder):
             writer.flush()
         found = catalog.read(self.folder)
         self.is_gone, found = found is None, found or self.known
         if found.id != self.known.id and self._reader is not None:  # a new run in the same place
             self._reader.forget()
         self.known = replace(found, name=self._name or found.name)
-
-    def writers(self) -> list[FolderWriter]:
-        module = sys.modules.get("nbtrain.tracking.write.folder_writer")  # else there are none
-        return getattr(module, "writers_of", lambda _: [])(self.folder.location)

@@ -3,8 +3,10 @@
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable
 
+exiting = threading.Event()  # once it is set, writers end their threads and start none
 _due: dict[int, Callable[[], None]] = {}
 _hooked: set[int] = set()  # process ids
 

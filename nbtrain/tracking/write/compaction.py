@@ -78,16 +78,16 @@ def plan(files: list[Candidate]) -> slice | None:
 
 class Compactor:
     """Works beside the run's writer, whose lock it takes only to look at the files and to swap
-    them. `is_mine` tells whether the run still has this writer."""
+    them. `is_taken` tells whether the run has another writer by now."""
 
     def __init__(
         self,
         folder: Folder,
         segments: Segments,
         lock: threading.RLock,
-        is_mine: Callable[[], bool],
+        is_taken: Callable[[], bool],
     ) -> None:
-        self._folder, self._segments, self._lock, self._is_mine = folder, segments, lock, is_mine
+        self._folder, self._segments, self._lock, self._is_taken = folder, segments, lock, is_taken
         self._footers: dict[str, Footer] = {}
         self._damaged: set[str] = set()
         self._working = threading.Lock()
@@ -111,7 +111,7 @@ class Compactor:
 
     def _merge_next(self) -> bool:
         with self._lock:
-            if not self._is_mine():
+            if self._is_taken():
                 return False
             first_open, sizes = self._segments.first_open_number(), self._segments.sizes()
         closed = data_files.listed(self._folder, sizes)
@@ -127,7 +127,7 @@ class Compactor:
         try:
             self._write(draft, group, files[: chosen.start])
             with self._lock:
-                if not self._is_mine():
+                if self._is_taken():
                     return False
                 name = f"data/{group[0].first:06d}-{group[-1].last:06d}.parquet"
                 size = draft.stat().st_size

@@ -1,16 +1,17 @@
 """The append-only files of a run: data/*.rec and the TensorBoard files beside them."""
 
 from collections import deque
+from collections.abc import Sequence
 from pathlib import PurePath
 
 import numpy as np
 
 from nbtrain.tracking.format import data_files, records, tfrecord
 from nbtrain.tracking.format.data_files import DataFile
-from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.records import PROTO, Record
 from nbtrain.tracking.interop.tensorboard import Encoder
 from nbtrain.tracking.storage.folder import Folder
+from nbtrain.tracking.write.live_manifest import LiveManifest
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 FULL_BYTES = 32 * 2**20
@@ -24,10 +25,10 @@ class Segments:
     """Appends to one file of each kind at a time, and never to a file of an earlier writer.
 
     What a failed write leaves over stays queued, down to the byte, so that a disk that fills up
-    and is cleared again leaves no torn record and no gap.
+    and is cleared again leaves no torn record and no gap. Its callers hold `RunFiles.lock`.
     """
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: Folder, manifest: LiveManifest) -> None:
         self._folder = folder
         self._manifest = manifest
         self._encoder = Encoder()
@@ -35,11 +36,11 @@ class Segments:
         self._data: str | None = None
         self._held = self._held_bytes = 0  # in that file
         self.board: str | None = None  # the TensorBoard file
-        files = data_files.counting(data_files.listed(folder, manifest.sizes))
+        files = data_files.counting(data_files.listed(folder, manifest.now.sizes))
         self._number = max((file.last for file in files), default=0)
         # A rewind stays open, and can be changed, until a fit writes after it.
         self._open_rewind = files[-1] if files and files[-1].after is not None else None
-        self._attempt_from: int | None = max(manifest.step, 0) if files else -1
+        self._attempt_from: int | None = max(manifest.now.step, 0) if files else -1
         self.backlog = 0
         self.written = 0
 
@@ -67,7 +68,7 @@ class Segments:
             self.remove(self._open_rewind.name)
             self._open_rewind, self._attempt_from = None, last_step
 
-    def add(self, batch: list[Record]) -> bool:
+    def add(self, batch: Sequence[Record]) -> bool:
         """Queue records. False if they were dropped, because too much is queued already."""
         if self.backlog > MAX_BACKLOG_BYTES:
             return not batch
@@ -126,16 +127,16 @@ class Segments:
         return min([*numbers, self._open_rewind.first if self._open_rewind else self._number + 1])
 
     def sizes(self) -> dict[str, int]:
-        return dict(self._manifest.sizes)
+        return dict(self._manifest.now.sizes)
 
     def note_size(self, name: str, size: int) -> None:
-        sizes = self._manifest.sizes
-        sizes[name.removeprefix("data/")] = size
+        sizes = self.sizes() | {name.removeprefix("data/"): size}
         if len(sizes) > _LISTED_FILES:
             del sizes[next(iter(sizes))]
+        self._manifest.change(sizes=sizes)
 
     def remove(self, name: str) -> None:
-        self._manifest.sizes.pop(name.removeprefix("data/"), None)
+        self._manifest.change(sizes={k: x for k, x in self.sizes().items() if f"data/{k}" != name})
         self._folder.remove(name)
 
     def abandon(self) -> None:
@@ -144,7 +145,7 @@ class Segments:
 
     def _open(self) -> str:
         self._number += 1
-        self._data, manifest = f"data/{self._number:06d}.rec", self._manifest
+        self._data, manifest = f"data/{self._number:06d}.rec", self._manifest.now
         if self.rewound_to is not None:
             self._mark(self.rewound_to)  # a log between fits abandons nothing
         elif self._attempt_from is not None:
@@ -156,7 +157,7 @@ class Segments:
 
     def _to_board(self, data: bytes) -> None:
         if data and self.board is None:
-            created = int(self._manifest.created)
+            created = int(self._manifest.now.created)
             self.board = f"events.out.tfevents.{created}.nbtrain.{self._number:06d}"
             self._enqueue(self.board, self._encoder.file_header())
         if data and self.board is not None:

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +15,12 @@ from typing import NamedTuple
 from nbtrain.tracking.format import manifest as manifests
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.metadata import FILE as METADATA
+from nbtrain.tracking.format.records import Record
+from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import RemoteFolder
-from nbtrain.tracking.write.segments import Segments
+from nbtrain.tracking.write.live_manifest import LiveManifest
+from nbtrain.tracking.write.log_queue import LogQueue
+from nbtrain.tracking.write.run_files import RunFiles
 
 PERIOD = 15.0
 _PATIENCE = 30.0
@@ -33,19 +37,69 @@ class Sealed(NamedTuple):
     manifest: Manifest
 
 
-def seal(folder: RemoteFolder, segments: Segments, manifest: Manifest) -> Sealed:
-    """End the file of records. Call it with the writer's lock, and a copy of its manifest."""
-    segments.close()
-    local, unfinished = folder.local, segments.unfinished()
-    boards = {path.name: path.stat().st_size for path in sorted(local.glob("events.out.*"))}
-    if boards.get(segments.board or "", 0) > _FULL_BOARD_BYTES:
-        segments.close_board()
-    growing = {k: v for k, v in boards.items() if k in {segments.board, *segments.unfinished()}}
-    names = [f"data/{path.name}" for path in sorted(local.glob("data/[0-9]*"))] + [*boards]
-    names = [x for x in names if not (x in unfinished or x in growing or x in folder.published)]
-    manifest.sizes = {k: v for k, v in manifest.sizes.items() if f"data/{k}" not in unfinished}
-    removed = {k: v for k, v in folder.removed.copy().items() if k.startswith("data/")}
-    return Sealed(names, removed, growing, manifest)
+def files_for(
+    folder: Folder, manifest: LiveManifest, queue: LogQueue, say: Callable[..., None]
+) -> RunFiles:
+    """The files of a new writer. Storage lies below this layer, so it cannot make them itself."""
+    if isinstance(folder, RemoteFolder):
+        return UploadedFiles(folder, manifest, queue, say)
+    return RunFiles(folder, manifest, queue, say)
+
+
+class UploadedFiles(RunFiles):
+    """A run's files in a local copy, which an `Uploader` publishes."""
+
+    folder: RemoteFolder
+
+    def __init__(
+        self,
+        folder: RemoteFolder,
+        manifest: LiveManifest,
+        queue: LogQueue,
+        say: Callable[..., None],
+    ) -> None:
+        super().__init__(folder, manifest, queue, say)
+        self.uploader = Uploader(folder, self._seal, say, manifest.now)
+
+    def is_behind(self) -> bool:
+        return super().is_behind() or self.uploader.is_behind
+
+    def is_failing(self) -> bool:
+        return super().is_failing() or self.uploader.is_failing
+
+    def write(self, batch: Sequence[Record] = ()) -> None:
+        super().write(batch)
+        self.uploader.nudge()
+
+    def settle(self) -> None:
+        super().settle()
+        self.uploader.settle()
+
+    def _compact(self, *, wait: bool) -> None:
+        """`_seal` compacts, so that no file is removed during its upload."""
+
+    def _is_taken(self) -> bool:
+        return False  # the copy is this writer's alone, and a write never waits for the network
+
+    def _seal(self) -> Sealed:
+        """End the file of records, and list what is due for upload."""
+        folder, segments = self.folder, self.segments
+        with self.lock:
+            segments.close()
+        self.compactor.run()
+        with self.lock:
+            segments.close()
+            local, unfinished, manifest = folder.local, segments.unfinished(), self._manifest.copy()
+            boards = {x.name: x.stat().st_size for x in sorted(local.glob("events.out.*"))}
+            if boards.get(segments.board or "", 0) > _FULL_BOARD_BYTES:
+                segments.close_board()
+            still_open = {segments.board, *segments.unfinished()}
+            growing = {name: size for name, size in boards.items() if name in still_open}
+            names = [f"data/{path.name}" for path in sorted(local.glob("data/[0-9]*"))] + [*boards]
+            names = [x for x in names if x not in still_open and x not in folder.published]
+            removed = {k: v for k, v in folder.removed.copy().items() if k.startswith("data/")}
+        manifest.sizes = {k: v for k, v in manifest.sizes.items() if f"data/{k}" not in unfinished}
+        return Sealed(names, removed, growing, manifest)
 
 
 class Uploader:

@@ -7,6 +7,7 @@ import threading
 import time
 import types
 import warnings
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -21,6 +22,15 @@ from nbtrain.tracking.write import forecast, log_queue, segments, uploader, writ
 from tests.support import eventually, output_of, read_until, script, tensorboard_values
 
 
+def killed_copy(run, target):
+    """The run as a kill in the middle of a write leaves it: run.json has not heard of the bytes."""
+    with run._source.writer._files.lock:
+        copy = shutil.copytree(run.path, target)
+    file = copy / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"sizes": {}}))
+    return copy
+
+
 @pytest.fixture(scope="module")
 def intact(tmp_path_factory):
     """A run whose records each hold one value, with the byte range of each."""
@@ -28,7 +38,7 @@ def intact(tmp_path_factory):
         for step in range(1, 13):
             run.log({"ab"[step % 2]: float(step)}, step=step)
             run.history()
-        copy = shutil.copytree(run.path, run.path.with_name("before-its-compaction"))
+        copy = killed_copy(run, run.path.with_name("before-its-compaction"))
     path = copy / "data" / "000001.rec"
     with path.open("rb") as file:
         found = list(tfrecord.Scanner().scan(file, path.stat().st_size))
@@ -327,7 +337,7 @@ def test_a_long_write_that_is_cut_counts_for_no_key():
             with run._source.writer._files.lock:
                 run.log({f"key {i}": step for i in range(200)})
             run.history()
-        path = shutil.copytree(run.path, "copy") + "/data/000001.rec"
+        path = killed_copy(run, Path("copy")) / "data/000001.rec"
     os.truncate(path, os.path.getsize(path) - 3000)
     history = nbtrain.Run("copy").history()
     assert history.shape == (1, 200) and history.notna().all(axis=None)

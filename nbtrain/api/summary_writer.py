@@ -14,7 +14,6 @@ from nbtrain.tracking.format.config import plain_config
 from nbtrain.tracking.format.records import PROTO
 from nbtrain.tracking.interop import foreign
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write.values import Ready
 from nbtrain.tracking.write.writer import Author, status_after
 
@@ -97,10 +96,9 @@ class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]
     def add_embedding(self, *arguments: Any, **named: Any) -> None:
         """The projector's files lie beside the event files."""
         super().add_embedding(*arguments, **named)
-        if isinstance(folder := self._folder, RemoteFolder):
-            for pattern in ("[0-9]*/*/*", "projector_config.pbtxt"):
-                for path in folder.local.glob(pattern):
-                    folder.publish(path.relative_to(folder.local).as_posix(), path)
+        local = self._folder.local
+        for path in [*local.glob("[0-9]*/*/*"), *local.glob("projector_config.pbtxt")]:
+            self._folder.publish(path.relative_to(local).as_posix(), path)
 
     def close(self) -> None:
         self._on_close("finished")

@@ -151,11 +151,8 @@ class CheckpointDirectory:
             raise OSError(f"{error}\n{way}") from error.__cause__
 
     def line_to_set_aside(self, step: int) -> str:
-        names = step, self.free_name(f"unreadable-{step}")
-        old, new = (str(self._folder.path(f"state/{name}")) for name in names)
-        if "://" in old:
-            return f"import fsspec; fsspec.url_to_fs({old!r})[0].mv({old!r}, {new!r}, True)"
-        return f"import os; os.rename({old!r}, {new!r})"
+        name = self.free_name(f"unreadable-{step}")
+        return self._folder.line_to_move(f"state/{step}", f"state/{name}")
 
     def path(self, name: object) -> Path:
         return self._folder.local / "state" / str(name)

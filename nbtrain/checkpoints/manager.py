@@ -25,7 +25,6 @@ from nbtrain.engine.live import LiveState
 from nbtrain.engine.state import Best, TrainState
 from nbtrain.tracking.format.metadata import Metadata, checksums
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write.writer import RunWriter
 
 PERIOD = 600.0
@@ -262,7 +261,7 @@ class CheckpointManager:
             (hosts.from_each if apart else hosts.from_first)(lambda: str(bring()))
             yield
         finally:
-            if isinstance(folder, RemoteFolder) and not hosts.is_first():
+            if not hosts.is_first():
                 folder.forget("state")
 
     def _warn(self, failure: Exception | None) -> None:

@@ -11,7 +11,6 @@ from nbtrain._files import rename
 from nbtrain.engine import hosts
 from nbtrain.tracking.format.manifest import PARTS
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 
 WRITTEN, FAILED = ".written", ".failed"
 
@@ -23,7 +22,7 @@ def parts_of(run: Folder, drafts: list[Path]) -> "Parts":
 
 def has_own_copies(run: Folder) -> bool:
     """Whether several processes share a store, and each works in a local copy of its own."""
-    return hosts.several() and isinstance(run, RemoteFolder)
+    return hosts.several() and not run.is_shared
 
 
 class Parts:
@@ -58,7 +57,6 @@ class UploadedParts(Parts):
     period = 0.25
 
     def __init__(self, run: Folder, drafts: list[Path]) -> None:
-        assert isinstance(run, RemoteFolder)
         self._run, self.drafts = run, drafts
         # A new name each time, since a save that has failed may go on uploading.
         self._prefix = f"{PARTS}/{hosts.from_first(lambda: os.urandom(4).hex())}"

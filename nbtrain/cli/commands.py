@@ -105,8 +105,8 @@ def _selftest(arguments: argparse.Namespace) -> int:
 def _ui(arguments: argparse.Namespace) -> None:
     from nbtrain.server.standalone import Server
 
-    root = locations.root(arguments.dir).location
-    if "://" in root or (arguments.dir and not os.path.isdir(root)):
+    root = str(locations.root(arguments.dir).mounted_path())
+    if arguments.dir and not os.path.isdir(root):
         raise FileNotFoundError(f"{root} is not a folder on this machine. Check --dir.")
     with Server(root, arguments.port) as server, contextlib.suppress(KeyboardInterrupt):
         port = server.server_address[1]
@@ -246,7 +246,7 @@ def _matches(name: str, dir: str | None, *, first: bool) -> Sequence[Run]:
         )
     if not len(named) and (folder := _sweep(name, dir)) is not None:
         return runs(folder.location)
-    inside = runs(name) if not len(named) and ("://" in name or os.path.isdir(name)) else ()
+    inside = runs(name) if name and not len(named) else ()
     return inside or [_find(name, dir)]
 
 

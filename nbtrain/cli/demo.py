@@ -47,7 +47,7 @@ def run(dir: str | None) -> None:
     )
     data = nbtrain.Arrays(train, 64, shuffle=True)
     done = trainer.fit(data, epochs=EPOCHS, eval_data=nbtrain.Arrays(test, 120))
-    path = str(done.path) if "://" in str(done.path) else os.path.relpath(done.path)
+    path = done.path if isinstance(done.path, str) else os.path.relpath(done.path)
     quoted, root = shlex.quote(path), shlex.quote(os.path.dirname(path) or ".")
     ways = [
         [f"  nbtrain report {quoted} -o digits.html", "the dashboard, as one file for any browser"],

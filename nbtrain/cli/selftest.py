@@ -28,11 +28,10 @@ _ROUNDS = 5
 
 def run(dir: str | None) -> bool:
     """Its runs go into a temporary folder, under `dir` if that is given, and are removed."""
-    if dir is not None:
-        if "://" in dir:
-            raise ValueError(f"The self-test needs a local or mounted folder, not {dir}.")
-        locations.at(dir).prepare()
-    with tempfile.TemporaryDirectory(prefix=".selftest-", dir=dir) as folder:
+    under = None if dir is None else locations.at(dir).mounted_path()
+    if under is not None:
+        locations.at(under).prepare()
+    with tempfile.TemporaryDirectory(prefix=".selftest-", dir=under) as folder:
         suite = _Suite(hosts.from_first(lambda: folder))
         facts = suite.trainer().run.provenance
         versions = ", ".join(f"{name} {version}" for name, version in facts["packages"].items())

@@ -1,7 +1,6 @@
 """Adding to a run that nobody is writing, and giving it another name."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,6 @@ from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage import locations
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write import folder_writer, ownership, registry
 from nbtrain.tracking.write.folder_writer import FolderWriter
 
@@ -57,12 +55,8 @@ class Amendment:
         source.check_idle("renamed")
         target = _free_place(folder, catalog.check_name(name))
         with self._writing("renamed") as writer:
-            if not isinstance(folder, RemoteFolder):
-                writer.settle()
-                moved = [one.folder for one in registry.writers_of(folder)]
-                os.rename(folder.local, target.local)
-                for one in (folder, *moved):
-                    one.relocate(target.location)
+            writer.settle()
+            folder.relocate(target, [one.folder for one in registry.writers_of(folder)])
             writer.set_fields(name=name, base_name=name)
         source.rename(None)
 
@@ -80,12 +74,12 @@ class Amendment:
     @contextlib.contextmanager
     def _writing(self, what: str) -> Iterator[FolderWriter]:
         source, folder = self._source, self._source.folder
-        with ownership.exclusively(folder):
+        with folder.exclusively():
             manifest = source.check_idle(what)
             own = (x for x in registry.writers_of(folder) if isinstance(x, FolderWriter))
             writer = next((x for x in own if x.manifest().writer == manifest.writer), None)
             if writer is None or ownership.is_taken(writer.folder, manifest):
-                writer = source.writer = folder_writer.reopen(as_published(folder), manifest.source)
+                writer = source.writer = folder_writer.reopen(folder.afresh(), manifest.source)
             try:
                 yield writer
             finally:
@@ -96,17 +90,11 @@ class Amendment:
             writer.settle()
 
 
-def as_published(folder: Folder) -> Folder:
-    """A local copy's run.json would hide what another writer has published since."""
-    return locations.at(folder.location) if isinstance(folder, RemoteFolder) else folder
-
-
 def _free_place(folder: Folder, name: str) -> Folder:
     parent = locations.parent(folder)
     target = parent.child(catalog.slug(name))
     taken = [child for child in parent.listing() if child.lower() == target.name.lower()]
-    is_remote = isinstance(folder, RemoteFolder)  # there, a rename keeps the folder's name
-    for child in parent.listing() if is_remote else catalog.namesakes(parent, name):
+    for child in catalog.namesakes(parent, name) if folder.moves_on_rename else parent.listing():
         other = catalog.read(parent.child(child))
         taken += [child] * bool(other and name in (other.name, other.base_name))
     if others := [child for child in taken if child != folder.name]:

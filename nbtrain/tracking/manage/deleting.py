@@ -2,16 +2,13 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 
 from nbtrain.tracking.format import data_files, metadata
 from nbtrain.tracking.format.manifest import FILE, PARTS, PROFILES, TAGS_FILE
-from nbtrain.tracking.manage.amending import as_published
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read.record_reader import is_ours
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write import ownership, registry
 
 _FILES = {
@@ -31,12 +28,12 @@ _ORBAX = re.compile(
 def delete(source: RunSource) -> list[str]:
     """Returns what stays in its folder. run.json goes last, so a delete can be tried again."""
     folder = source.folder
-    with ownership.exclusively(folder):
+    with folder.exclusively():
         source.check_idle("deleted")
         writers = registry.writers_of(folder)
         for writer in writers:
             writer.settle()
-        written = ownership.check_free(as_published(folder)).sizes
+        written = ownership.check_free(folder.afresh()).sizes
         profiles = [f"{PROFILES}/{name}" for name in _entries(folder, PROFILES)]
         profiles = profiles if "profile" in _entries(folder, "plugins") else []
         parts = [f"{PARTS}/{x}" for x in _entries(folder, PARTS) if re.fullmatch("[0-9a-f]{8}", x)]
@@ -47,8 +44,7 @@ def delete(source: RunSource) -> list[str]:
         for name in (*states, *profiles, PROFILES, "plugins", PARTS, "state", "data", "replay", ""):
             folder.erase_if_empty(name)
         for one in (folder, *(writer.folder for writer in writers)):
-            if isinstance(one, RemoteFolder):
-                shutil.rmtree(one.local, ignore_errors=True)
+            one.forget_all()
     return sorted(folder.listing())
 
 

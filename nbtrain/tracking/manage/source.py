@@ -11,7 +11,6 @@ from nbtrain.tracking.format.manifest import STOP_FILE, Manifest
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write import registry
 
 if TYPE_CHECKING:
@@ -166,7 +165,7 @@ class RunSource:
             raise ValueError(_LACKS.get(order.action, "This fit takes no order but stop."))
         if any(writer.send(order) for writer in registry.writers_of(self.folder)):
             return
-        if isinstance(self.folder, RemoteFolder):
+        if not self.folder.is_shared:
             raise ValueError(f"{name!r} is written through a local copy, which no order reaches.")
         if order.action == orders.STOP:
             orders.touch(self.folder.local / STOP_FILE)
@@ -174,7 +173,7 @@ class RunSource:
             orders.leave(self.folder.local, progress.fit, order)
 
     def is_within_reach(self) -> bool:
-        return not isinstance(self.folder, RemoteFolder) or bool(registry.writers_of(self.folder))
+        return self.folder.is_shared or bool(registry.writers_of(self.folder))
 
     def request_stop(self) -> bool:
         """False if the request cannot reach a fit."""

@@ -45,9 +45,7 @@ def read(folder: Folder) -> Marks:
 
 
 def change(folder: Folder, changed: Callable[[Marks], Marks]) -> Marks:
-    from nbtrain.tracking.write import ownership  # listing runs does without it
-
-    with ownership.exclusively(folder):
+    with folder.exclusively():
         if catalog.read(folder) is None and not catalog.event_files(folder):
             raise FileNotFoundError(f"The run in {folder.location} was moved, renamed or deleted.")
         tags, notes = changed(_read(folder))

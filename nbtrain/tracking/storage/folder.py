@@ -5,15 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import posixpath
 import shutil
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nbtrain._files import rename, replacing, sync
 
 
 class Folder:
-    """A local folder. Files are named by relative paths with forward slashes."""
+    """A local folder. Files are named by relative paths with forward slashes.
+
+    Its methods are all that a caller may want of any kind of storage. Those that concern a local
+    copy do nothing here.
+    """
+
+    is_shared = True  # other processes see at once what is written under `local`
+    moves_on_rename = True  # so a folder's name tells which names its run may have
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -32,9 +40,37 @@ class Folder:
 
     def path(self, name: str = "") -> Path | str:
         """A file or subfolder as users know it: a `Path`, or a URL as a string."""
-        if "://" not in self.location:
-            return Path(self.location, name)
-        return posixpath.join(self.location, name) if name else self.location
+        return Path(self.location, name)
+
+    def mounted_path(self) -> Path:
+        """The folder itself, for a program that needs a file system. It raises for a URL."""
+        return Path(self.location)
+
+    def afresh(self) -> Folder:
+        """The same folder, without a local copy that would hide what others have published."""
+        return self
+
+    def is_there(self, has_own_files: Callable[[], bool]) -> bool:
+        """Whether its writer can go on. A deleted run may leave other people's files behind."""
+        return self.local.exists() and has_own_files()
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Keeps two processes on one machine from passing a check of the owner at the same time."""
+        if sys.platform == "win32" or not self.local.exists():
+            yield
+            return
+        import fcntl
+
+        descriptor = os.open(self.local, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # closing would not unlock it in a forked child
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
     def listing(self, under: str = "") -> dict[str, int | None]:
         """Each file's size, and None for each subfolder. Empty if there is no such folder."""
@@ -66,6 +102,20 @@ class Folder:
         with replacing(self.local / name) as draft:
             draft.write_bytes(data)
 
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """A local draft, which then becomes the published file, all at once."""
+        with replacing(target := self.local / name) as draft:
+            yield draft
+            if target.exists():  # else a power cut could leave neither
+                sync(draft)
+
+    def publish(self, name: str, source: Path) -> None:
+        """Make a local file the one that others see under `name`. It may be moved for that."""
+        if source != (target := self.local / name):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source, target)
+
     def create(self, name: str, data: bytes) -> None:
         """Make this folder with its first file. Only one of many who try gets no error."""
         os.mkdir(self.location)
@@ -82,7 +132,13 @@ class Folder:
         return self.local / name
 
     def drop_copy(self, name: str) -> None:
-        """What `fetch` has brought is no longer needed."""
+        """Free the room of a file that `fetch` has brought."""
+
+    def forget(self, name: str) -> None:
+        """Drop the local copy of what another process writes, and may replace."""
+
+    def forget_all(self) -> None:
+        """Drop the whole local copy, after the run is deleted."""
 
     def remove(self, name: str) -> None:
         path = self.local / name
@@ -94,16 +150,18 @@ class Folder:
             shutil.rmtree(gone, ignore_errors=True)
 
     def erase(self, name: str) -> None:
-        """As `remove`, and at once for all who look."""
+        """Remove a file or subfolder at once for all who look, where `remove` may take a while."""
         self.remove(name)
 
     def erase_if_empty(self, name: str) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.path(name))
 
-    def relocate(self, location: str) -> None:
-        """The folder has been moved there."""
-        self.location, self.local = location, Path(location)
+    def relocate(self, target: Folder, twins: list[Folder]) -> None:
+        """Move the folder of a renamed run. `twins` are other objects for it, which follow."""
+        os.rename(self.local, target.local)
+        for folder in (self, *twins):
+            folder.location, folder.local = target.location, target.local
 
     def replace(self, draft: Path, name: str) -> None:
         """Make a finished draft the subfolder `name`. Until then, an earlier one is `.name.old`."""
@@ -118,13 +176,17 @@ class Folder:
     def move(self, name: str, new_name: str) -> None:
         rename(self.local / name, self.local / new_name)
 
+    def line_to_move(self, name: str, new_name: str) -> str:
+        """A line of Python with which a user can do what `move` does."""
+        return f"import os; os.rename({str(self.path(name))!r}, {str(self.path(new_name))!r})"
+
     def move_to(self, other: Folder, name: str) -> None:
         """Give a subfolder to another run on the same disk or store."""
         (other.local / name).parent.mkdir(exist_ok=True)
         rename(self.local / name, other.local / name)
 
     def copy_to(self, other: Folder, name: str) -> None:
-        """As `move_to`, for a subfolder that this run still needs, and whose files never change."""
+        """Give another run a subfolder that this one still needs, and whose files never change."""
         target = other.local / name
         shutil.rmtree(draft := target.with_name(f".{target.name}.new"), ignore_errors=True)
         shutil.copytree(self.local / name, draft, copy_function=_link)

@@ -1,13 +1,10 @@
 """What a user's path or URL means: a local folder, one on Drive, or one in a store."""
 
-import contextlib
 import os
 import re
-import tempfile
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from nbtrain._files import replacing, sync
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import DriveFolder, RemoteFolder, drive_mount
 
@@ -44,18 +41,9 @@ def as_given(location: Location) -> Path | str:
     return text if "://" in text else Path(text).expanduser()
 
 
-@contextlib.contextmanager
-def writing(location: Location) -> Iterator[Path]:
+def writing(location: Location) -> AbstractContextManager[Path]:
     """A local draft, which then becomes the file at a path or a URL, all at once."""
     target = at(location)
     folder = parent(target)
     folder.prepare()
-    if isinstance(folder, RemoteFolder):
-        with tempfile.TemporaryDirectory(prefix="nbtrain-") as scratch:
-            yield Path(scratch, "draft")
-            folder.publish(target.name, Path(scratch, "draft"))
-    else:
-        with replacing(target.local) as draft:
-            yield draft
-            if target.local.exists():  # else a power cut could leave neither
-                sync(draft)
+    return folder.writing(target.name)

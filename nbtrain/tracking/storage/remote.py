@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ _copies: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # an
 
 
 class RemoteFolder(Folder):
-    """Files are written in a local copy, and a `Uploader` publishes them. Reads see both."""
+    """A folder in a store. Files are written in a local copy, and published. Reads see both."""
+
+    is_shared = moves_on_rename = False
 
     def __init__(self, location: str) -> None:
         import fsspec
@@ -46,6 +49,24 @@ class RemoteFolder(Folder):
         _copies[self] = os.getpid()
         shutdown.register(_remove_copies, order=3)
         return path
+
+    def path(self, name: str = "") -> Path | str:
+        return posixpath.join(self.location, name) if name else self.location
+
+    def mounted_path(self) -> Path:
+        raise FileNotFoundError(
+            f"{self.location} is not a folder on this machine. Pass a local or mounted one."
+        )
+
+    def afresh(self) -> Folder:
+        return type(self)(self.location)
+
+    def is_there(self, has_own_files: Callable[[], bool]) -> bool:
+        return self.local.exists()  # a delete removes the whole copy
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[None]:
+        yield  # a store has no locks
 
     def listing(self, under: str = "") -> dict[str, int | None]:
         try:
@@ -80,6 +101,12 @@ class RemoteFolder(Folder):
             return bytes(self._fs.cat_file(self._path(name)))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="nbtrain-") as scratch:
+            yield Path(scratch, "draft")
+            self.publish(name, Path(scratch, "draft"))
 
     def create(self, name: str, data: bytes) -> None:
         self._claim()
@@ -120,28 +147,33 @@ class RemoteFolder(Folder):
     def drop_copy(self, name: str) -> None:
         with self.lock:
             if name in self.published:
-                self._forget(name)
+                self.forget(name)
 
     def forget(self, name: str) -> None:
-        """Drop the local copy of what another process writes, and may replace."""
         with self.lock:
-            self._forget(name)
+            self.published -= {one for one in self.published if f"{one}/".startswith(f"{name}/")}
+            super().remove(name)
+
+    def forget_all(self) -> None:
+        shutil.rmtree(self.local, ignore_errors=True)
 
     def remove(self, name: str) -> None:
         with self.lock:
             self.removed[name] = object()
-            self._forget(name)
+            self.forget(name)
 
     def erase(self, name: str) -> None:
         self.unpublish(name)
-        with self.lock:
-            self._forget(name)
+        self.forget(name)
 
     def erase_if_empty(self, name: str) -> None:
         self._fs.invalidate_cache()
         with contextlib.suppress(OSError):
             if not self._fs.find(self._path(name)):
                 self._fs.rmdir(self._path(name))
+
+    def relocate(self, target: Folder, twins: list[Folder]) -> None:
+        """A store cannot move a folder at once, so it keeps its name."""
 
     def replace(self, draft: Path, name: str) -> None:
         with self.lock:
@@ -151,6 +183,10 @@ class RemoteFolder(Folder):
     def move(self, name: str, new_name: str) -> None:
         self.copy_published(name, new_name)
         self.erase(name)
+
+    def line_to_move(self, name: str, new_name: str) -> str:
+        old, new = self.path(name), self.path(new_name)
+        return f"import fsspec; fsspec.url_to_fs({old!r})[0].mv({old!r}, {new!r}, True)"
 
     def move_to(self, other: Folder, name: str) -> None:
         self.copy_to(other, name)
@@ -171,7 +207,7 @@ class RemoteFolder(Folder):
         self._fs.put_file(str(source), self._path(name))
 
     def publish_grown(self, name: str, data: bytes) -> None:
-        """A file of which a beginning may be published already."""
+        """Publish a file of which a beginning may be there already."""
         self._fs.pipe_file(self._path(name), data)
 
     def unpublish(self, name: str) -> None:
@@ -180,8 +216,8 @@ class RemoteFolder(Folder):
             self._fs.rm(self._path(name), recursive=True)
 
     def copy_published(self, name: str, new_name: str, into: "RemoteFolder | None" = None) -> None:
-        """File by file, since what a store makes of a folder's copy differs. JSON goes last, as a
-        checkpoint's metadata must."""
+        """Copy within the store, file by file, since what a store makes of a folder's copy differs.
+        JSON goes last, as a checkpoint's metadata must."""
         for file in sorted(self._files(name), key=lambda file: file.endswith(".json")):
             target = (into or self)._path(new_name + file.removeprefix(name))
             self._fs.makedirs(posixpath.dirname(target), exist_ok=True)
@@ -191,10 +227,6 @@ class RemoteFolder(Folder):
         if self._fs.exists(self._base):
             raise FileExistsError(self.location)
         self._fs.makedirs(self._base, exist_ok=True)
-
-    def _forget(self, name: str) -> None:
-        self.published -= {one for one in self.published if f"{one}/".startswith(f"{name}/")}
-        super().remove(name)
 
     def _files(self, name: str) -> list[str]:
         self._fs.invalidate_cache()
@@ -208,6 +240,9 @@ class RemoteFolder(Folder):
 
 class DriveFolder(RemoteFolder):
     """A folder on Google Drive, as Colab mounts it."""
+
+    # Users know it by its path.
+    path, mounted_path, line_to_move = Folder.path, Folder.mounted_path, Folder.line_to_move
 
     def check_reachable(self) -> None:
         """Without the mount, the same path would be made on a disk that goes with the machine."""

@@ -63,7 +63,7 @@ class FolderWriter(RunWriter):
     # Beginning, going back and ending
 
     def hold(self, on_order: Callable[[Order], None] | None = None) -> None:
-        with ownership.exclusively(self.folder), self._files.lock:
+        with self.folder.exclusively(), self._files.lock:
             ownership.check_owner(self.folder, self._manifest.now)
             (self.folder.local / STOP_FILE).unlink(missing_ok=True)
             self._manifest.begin(takes_orders=on_order is not None)
@@ -268,7 +268,7 @@ class FolderWriter(RunWriter):
 def resume(folder: Folder, source: str) -> FolderWriter:
     """Become the writer of a run that exists."""
     settle_all(folder)
-    with ownership.exclusively(folder):
+    with folder.exclusively():
         writer = FolderWriter(folder, ownership.take_over(folder, source))
     writer._manifest.recount(folder)
     return writer

@@ -1,10 +1,7 @@
 """A run has one writer. This is how a writer gets a run: a new one, or one that it takes over."""
 
-import contextlib
 import os
-import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from nbtrain.tracking.format import data_files
@@ -13,7 +10,6 @@ from nbtrain.tracking.format.config import differences
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write import provenance
 
 
@@ -76,9 +72,8 @@ def take_over(folder: Folder, source: str) -> Manifest:
     manifest.id = manifest.id or os.urandom(8).hex()
     manifest.writer = manifests.this_writer()
     folder.write(manifests.FILE, manifest.dumps())
-    if isinstance(folder, RemoteFolder):
-        for name in reversed(written):
-            folder.publish(name, folder.local / name)
+    for name in reversed(written):
+        folder.publish(name, folder.local / name)
     return manifest
 
 
@@ -93,10 +88,10 @@ def is_taken(folder: Folder, mine: Manifest) -> bool:
 
 
 def check_there(folder: Folder) -> None:
-    is_there = folder.local.exists()
-    if is_there and not isinstance(folder, RemoteFolder):  # a delete leaves other people's files
-        is_there = (folder.local / manifests.FILE).exists() or bool(data_files.listed(folder))
-    if not is_there:
+    def has_own_files() -> bool:
+        return (folder.local / manifests.FILE).exists() or bool(data_files.listed(folder))
+
+    if not folder.is_there(has_own_files):
         raise FileNotFoundError(
             f"The folder of this run, {folder.location}, was moved or deleted. "
             "Make a new Trainer to go on."
@@ -114,22 +109,3 @@ def taken_over(name: str) -> RuntimeError:
         f"The run {name!r} was taken over by another writer, and has changed. Use that one, or "
         "make another with resume=True."
     )
-
-
-@contextlib.contextmanager
-def exclusively(folder: Folder) -> Iterator[None]:
-    """Keeps two processes on one machine from passing a check of the owner at the same time."""
-    if sys.platform == "win32" or isinstance(folder, RemoteFolder) or not folder.local.exists():
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder.local, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # closing would not unlock it in a forked child
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)

@@ -3,6 +3,10 @@
 import gc
 import sys
 import threading
+import types
+
+import numpy as np
+import pytest
 
 import nbtrain
 from nbtrain.tracking.storage import locations
@@ -60,3 +64,16 @@ def test_a_writer_with_an_upload_to_make_outlives_its_run_object(tmp_path):
     (writer,) = registry.writers_of(folder)
     writer.settle()
     assert nbtrain.Run(folder.location).summary == {"late": 1}
+
+
+@pytest.mark.parametrize(
+    "library", ["pandas", "torch", "torch.cuda", "jax", "matplotlib.figure", "multiprocessing"]
+)
+def test_a_library_that_another_thread_is_importing_is_not_read(library, monkeypatch):
+    nbtrain.track().finish()  # so that nbtrain's own imports are done
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, library, types.ModuleType(library))
+        run = nbtrain.track(display="none")
+        run.log({"array": np.ones(3), "number": np.float32(2)})
+    run.finish()
+    assert (run.summary, run.tensor("array").tolist()) == ({"number": 2}, [1, 1, 1])

@@ -3,11 +3,12 @@
 import colorsys
 import io
 import math
-import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+
+from nbtrain._optional import is_instance
 
 _CHANNELS = (1, 3, 4)
 _INDIRECT_MODES = ("P", "PA", "LA", "CMYK", "YCbCr", "HSV")  # Pillow's, whose numbers are not RGB
@@ -72,13 +73,11 @@ def pictures_in(value: Any) -> list[Any]:
 
 
 def _figure(value: Any) -> Any:
-    if (matplotlib := sys.modules.get("matplotlib.figure")) is None:
-        return None
     if isinstance(value, np.ndarray) and value.dtype == object and value.size:  # of subplots
         value = value.flat[0]
     has_one = type(value).__module__.startswith(("matplotlib.", "mpl_toolkits.", "seaborn."))
     figure = getattr(value, "figure", value) if has_one else value
-    return figure if isinstance(figure, matplotlib.Figure) else None
+    return figure if is_instance(figure, "matplotlib.Figure") else None
 
 
 def _as_array(image: Any) -> Any:

@@ -15,8 +15,8 @@ def register(function: Callable[[], None], *, order: int) -> None:
     _due[order] = function
     if os.getpid() not in _hooked:
         _hooked.add(os.getpid())
-        multiprocessing = sys.modules.get("multiprocessing")
-        if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        # In a worker the module is whole. Elsewhere it may be absent, or half imported.
+        if getattr(sys.modules.get("multiprocessing"), "parent_process", bool)():
             from multiprocessing.util import Finalize
 
             Finalize(None, _run, exitpriority=0)  # a forked worker skips `atexit`

@@ -1,9 +1,9 @@
 """Values on their way to the writer's thread. Taking one is cheap, and never waits for a device."""
 
 import contextlib
+import importlib
 import itertools
 import math
-import sys
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbtrain._checks import MAX_KEY_LENGTH, MAX_KEYS, MAX_TENSOR_BYTES, warn
+from nbtrain._optional import is_instance
 from nbtrain.tracking.format import annotations, protos, records
 from nbtrain.tracking.format.images import Image, is_picture, pictures_in
 from nbtrain.tracking.format.records import PROTO, Record
@@ -243,22 +244,22 @@ def _distinct_shards(array: Any) -> list[Any]:
 
 def _lies_elsewhere(value: Any) -> bool:
     """Whether it is a JAX array of which only other processes hold some part."""
-    jax = sys.modules.get("jax")
-    if jax is None or not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+    if not is_instance(value, "jax.Array") or is_instance(value, "jax.Tracer"):
         return False
     local = value.is_fully_addressable
     return not local and sum(shard.data.size for shard in _distinct_shards(value)) < value.size
 
 
 def _copy(source: Any) -> np.ndarray | _OnDevice | None:
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch is not None and isinstance(source, torch.Tensor):
+    if is_instance(source, "jax.Tracer"):
+        return None
+    if is_instance(source, "torch.Tensor"):
         return _OnDevice(tuple(source.shape), [(..., source.detach().clone())])
-    if jax is not None and isinstance(source, jax.Array):
-        if isinstance(source, jax.core.Tracer) or not isinstance(source.dtype, np.dtype):
+    if is_instance(source, "jax.Array"):
+        if not isinstance(source.dtype, np.dtype):
             return None
         # The user's next step may donate it. A copy of the whole would need every process to join.
-        put, shards = jax.device_put, _distinct_shards(source)
+        put, shards = importlib.import_module("jax").device_put, _distinct_shards(source)
         parts = [(one.index, put(one.data, one.device, may_alias=False)) for one in shards]
         return _OnDevice(source.shape, parts)
     masked = isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source)

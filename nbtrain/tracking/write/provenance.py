@@ -36,11 +36,12 @@ def collected_once() -> Iterator[None]:
 
 def _devices_in_use() -> list[str]:
     """Never starts a backend: asking would take the accelerator from the user's own setup."""
-    torch, bridge = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
-    if torch is not None and torch.cuda.is_initialized():
-        return [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    if getattr(bridge, "backends_are_initialized", bool)():
-        return [device.device_kind for device in sys.modules["jax"].devices()]
+    # Another thread may be importing either, so a module that is listed may still lack any name.
+    cuda, bridge = sys.modules.get("torch.cuda"), sys.modules.get("jax._src.xla_bridge")
+    if cuda and getattr(cuda, "is_initialized", bool)():
+        return [cuda.get_device_name(i) for i in range(cuda.device_count())]
+    if bridge and getattr(bridge, "backends_are_initialized", bool)():
+        return [device.device_kind for device in bridge.devices()]
     return ["cpu"]
 
 

@@ -1,10 +1,10 @@
 """The forms in which people hand values to `log`."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from nbtrain._checks import MAX_CONFIG_DEPTH
+from nbtrain._optional import is_instance
 
 _MAX_LABELS = 1000
 _NUMBERS = frozenset([float, int])
@@ -39,9 +39,8 @@ def is_table(value: Any) -> bool:
     """A DataFrame, as of pandas, Polars or Arrow; or a column or some rows that are not numbers."""
     import numpy as np  # listing runs does without it
 
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series):
-        return value.ndim == 2 or value.dtype.kind not in "biufc"
+    if is_instance(value, "pandas.DataFrame") or is_instance(value, "pandas.Series"):
+        return bool(value.ndim == 2 or value.dtype.kind not in "biufc")
     if isinstance(value, np.ndarray):
         return value.ndim > 0 and value.dtype.kind in "UTO" and _has_text(value.tolist())
     if isinstance(value, list | tuple):
@@ -51,8 +50,7 @@ def is_table(value: Any) -> bool:
 
 def labels_of(value: Any) -> list[tuple[str, list[str]]]:
     """A Series of numbers is a tensor, whose index names its entries."""
-    pandas = sys.modules.get("pandas")
-    if pandas is None or not isinstance(value, pandas.Series) or len(value) > _MAX_LABELS:
+    if not is_instance(value, "pandas.Series") or len(value) > _MAX_LABELS:
         return []
     return [(str(value.index.name or ""), list(map(str, value.index)))]
 

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import nbtrain
+from nbtrain.tracking.format import metric_names
 from nbtrain.tracking.format.config import flatten, merged
-from nbtrain.tracking.read import groups
 from nbtrain.tracking.storage.remote import RemoteFolder
 from tests.support import ROOT, files, output_of, script
 
@@ -167,6 +167,13 @@ def test_which_way_is_better_is_guessed_from_whole_words():
     higher = "preferred_accuracy", "acc@1", "top5Acc", "F1", "mAP", "mean_returns", "mIoU"
     unknown = "interrupts", "accumulated", "glossary_size", "loss/weight"
     for names, expected in (lower, True), (higher, False), (unknown, None):
-        assert {name: groups.lower_is_better(name) for name in names} == dict.fromkeys(
+        assert {name: metric_names.lower_is_better(name) for name in names} == dict.fromkeys(
             names, expected
         )
+
+
+@pytest.mark.parametrize(("key", "count"), [("G_Loss", 1), ("mseloss", 1), ("glossary_hits", 0)])
+def test_only_a_loss_that_is_not_finite_makes_a_tracked_run_diverged(key, count):
+    with nbtrain.track(config={"lr": 1}) as run:
+        run.log({key: float("nan")})
+    assert nbtrain.runs().table(group_by="lr")["diverged"].tolist() == [count]

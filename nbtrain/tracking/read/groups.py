@@ -1,4 +1,4 @@
-"""Which runs belong together, and which way a metric is better. Tables, figures and views agree."""
+"""Which runs belong together, and which have diverged. Tables, figures and views agree."""
 
 import math
 import re
@@ -8,17 +8,12 @@ from typing import Any
 from nbtrain._checks import suggest
 from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.format.metric_names import is_loss
+from nbtrain.tracking.format.metric_names import lower_is_better as lower_is_better
 
 AUTO = "auto"
 _RUNAWAY = 10  # times the size of the median curve
 _SEED = re.compile(r"(^|[._ /-])(seeds?|rng|random_state)($|[._ /-])", re.IGNORECASE)
-_WORD = re.compile(r"[fr]\d\b|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_LOWER = re.compile(
-    r"(log|val|train|test)?loss(es)?|err(ors?)?|perplexity|nll|ppl|r?mse|mae|[wc]er|fid|bp[bcd]"
-)
-_HIGHER = re.compile(
-    r"acc|\w*accuracy|(score|reward|return)s?|precision|recall|f1|auc|bleu|m?iou|map|psnr|r2"
-)
 
 
 def differing(configs: Sequence[dict[str, Any]]) -> list[str]:
@@ -50,8 +45,8 @@ def keys_of(group_by: Any, manifests: Sequence[Manifest]) -> list[str] | None:
 
 
 def has_diverged(manifest: Manifest) -> bool:
-    """A loop of the user's own has no such status, and its last loss tells."""
-    losses = (value for key, value in manifest.summary.items() if "loss" in key.lower())
+    """Whether a run has diverged. Outside a Trainer no status says so, and the last loss tells."""
+    losses = (value for key, value in manifest.summary.items() if is_loss(key))
     is_broken = any(type(value) is float and not math.isfinite(value) for value in losses)
     return manifest.status == "diverged" or (is_broken and manifest.source != "trainer")
 
@@ -64,12 +59,3 @@ def runaways(spans: dict[int, tuple[float, float]]) -> list[int]:
     low, high = (sorted(ends)[(len(spans) - 1) // 2] for ends in zip(*spans.values(), strict=True))
     reach = _RUNAWAY * max(high - low, abs(high))
     return [i for i, span in spans.items() if span[0] < low - reach or span[1] > high + reach]
-
-
-def lower_is_better(key: str) -> bool | None:
-    """A first guess, by the whole words of a metric's name."""
-    name = re.sub(r"[\W_]+", " ", key.rpartition("/")[2])
-    words = [word.lower() for word in (*name.split(), *_WORD.findall(name))]
-    if any(map(_LOWER.fullmatch, words)):
-        return True
-    return False if any(map(_HIGHER.fullmatch, words)) else None

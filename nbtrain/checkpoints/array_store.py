@@ -1,15 +1,6 @@
-"""Arrays by name, to and from a folder in Orbax's PyTree format.
+"""Arrays by name, to and from a folder in Orbax's PyTree format."""
 
-It calls Orbax's handler and not its checkpointer, whose barriers make all processes wait for
-minutes when one of them cannot write. Here each only writes its part, and the caller agrees.
-"""
-
-import asyncio
-import functools
-import logging
 import math
-import re
-import sys
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +13,7 @@ import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
+from nbtrain.checkpoints import orbax_internals
 from nbtrain.engine.mesh import is_key, no_context_mesh, put
 
 _READ_ELEMENTS = 2**23
@@ -30,15 +22,7 @@ _READ_ELEMENTS = 2**23
 def start_writing(folder: Path, arrays: dict[str, Any]) -> list[Any]:
     """Copy this process's part to the host. Returns futures that are done once it is written."""
     tree = {_key(name): x for name, x in arrays.items() if x.size}  # Orbax refuses empty arrays
-    handler = ocp.PyTreeCheckpointHandler()
-    _quieten()
-    return asyncio.run(handler.async_save(epath.Path(folder), args=ocp.args.PyTreeSave(tree))) or []
-
-
-def finish(folder: Path) -> None:
-    """Join the parts that all processes have written."""
-    ocp.PyTreeCheckpointHandler().finalize(epath.Path(folder))
-    (folder / "commit_success.txt").touch()  # for Orbax's own readers
+    return orbax_internals.start_writing(folder, tree)
 
 
 @no_context_mesh()
@@ -88,27 +72,3 @@ def _groups(entries: dict[str, dict[str, Any]]) -> Iterator[list[str]]:
 
 def _key(name: str) -> str:
     return urllib.parse.quote(name, safe="")
-
-
-def _quieten() -> None:
-    """Orbax raises a save's fault, and also prints it once for each array, some of them much later.
-
-    These filters drop only what names one of our drafts, a fault of Orbax's own writing that names
-    no file, as on a full disk, and a loop that Orbax closed on a fault.
-    """
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(_is_news)
-    if getattr(sys.unraisablehook, "func", None) is not _on_unraisable:
-        sys.unraisablehook = functools.partial(_on_unraisable, sys.unraisablehook)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, OSError) and error.filename is None and "orbax" in record.pathname:
-        return False
-    return not re.search(r"state.\.[\w-]+\.new", str(error))
-
-
-def _on_unraisable(hook: Any, report: Any) -> None:
-    if not (report.object is None and str(report.exc_value) == "Event loop is closed"):
-        hook(report)

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import re
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nbtrain._checks import notice, warn
-from nbtrain.checkpoints import contents, parking
+from nbtrain.checkpoints import contents, orbax_internals, parking
 from nbtrain.checkpoints.directory import CheckpointDirectory, RecoveryHint, Stored, fetch
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.checkpoints.parts import has_own_copies
@@ -273,9 +271,7 @@ class CheckpointManager:
             )
 
     def _cannot_save(self, failure: Exception | None) -> str:
-        # TensorStore puts the cause between the file's name and pages of detail.
-        code = re.search(r"os_error_code='(\d+)'", str(failure))
-        text = os.strerror(int(code[1])) if code else str(failure)[:300]
+        text = orbax_internals.reason(failure)
         return f"A checkpoint could not be saved in {self._directory.path('')}: {text}."
 
 

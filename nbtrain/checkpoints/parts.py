@@ -10,6 +10,7 @@ import jax
 from nbtrain._files import rename
 from nbtrain.engine import hosts
 from nbtrain.tracking.format.manifest import PARTS
+from nbtrain.tracking.format.metadata import ORBAX_SHARED_FOLDER
 from nbtrain.tracking.storage.folder import Folder
 
 WRITTEN, FAILED = ".written", ".failed"
@@ -60,7 +61,7 @@ class UploadedParts(Parts):
         self._run, self.drafts = run, drafts
         # A new name each time, since a save that has failed may go on uploading.
         self._prefix = f"{PARTS}/{hosts.from_first(lambda: os.urandom(4).hex())}"
-        _make([draft / "array_metadatas" for draft in drafts])  # else Orbax waits for these
+        _make([draft / ORBAX_SHARED_FOLDER for draft in drafts])
 
     def hand_in(self) -> None:
         for draft in () if hosts.is_first() else self.drafts:

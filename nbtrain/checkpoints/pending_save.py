@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from nbtrain.checkpoints import array_store
+from nbtrain.checkpoints import array_store, orbax_internals
 from nbtrain.checkpoints.parts import FAILED, WRITTEN, parts_of
 from nbtrain.engine import hosts
 from nbtrain.tracking.storage.folder import Folder
@@ -61,12 +61,13 @@ class PendingSave:
 
     def _work(self, trees: dict[Path, dict[str, Any]]) -> None:
         try:
-            self._write(trees)
+            with orbax_internals.quietly():
+                self._write(trees)
             if hosts.is_first():
                 self._wait_for_the_others()
                 self._parts.collect()
                 for folder in self._parts.drafts:
-                    array_store.finish(folder)
+                    orbax_internals.finish(folder)
                 self._commit()
         except Exception as error:  # Orbax and TensorStore raise many kinds
             self.failure = self.failure or error

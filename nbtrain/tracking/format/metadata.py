@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,14 @@ from nbtrain.tracking.format.manifest import NewerFormatError
 
 FILE = "nbtrain.json"
 FORMAT = 1
+
+# What Orbax writes beside it. tests/checkpoints/test_orbax_internals.py watches these names.
+ORBAX_COMMIT_FILE = "commit_success.txt"  # tells Orbax's own readers that a checkpoint is whole
+ORBAX_SHARED_FOLDER = "array_metadatas"  # each process waits until the first has made it
+ORBAX_FILES = re.compile(
+    rf"{re.escape(ORBAX_COMMIT_FILE)}|{ORBAX_SHARED_FOLDER}|_METADATA|_CHECKPOINT_METADATA"
+    r"|_sharding|_strings\.json|d|manifest\.ocdbt|ocdbt\.process_\w+"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

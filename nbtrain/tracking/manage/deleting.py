@@ -19,10 +19,6 @@ _FILES = {
 }
 _TRACE = r".*\.(xplane\.pb|trace\.json\.gz)"
 _UNLISTED_STATE = re.compile(r"frozen-[-\d]+|\.(probe|\d+|frozen-[-\d]+)\.(old|new.*|\w+\.gone)")
-_ORBAX = re.compile(
-    r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
-    r"|d|manifest\.ocdbt|ocdbt\.process_\w+"
-)
 
 
 def delete(source: RunSource) -> list[str]:
@@ -69,7 +65,7 @@ def _checkpoints(folder: Folder) -> Iterator[str]:
     for name in _entries(folder, "state"):
         inside = _entries(folder, f"state/{name}")
         if _UNLISTED_STATE.fullmatch(name) or (name.isdecimal() and metadata.FILE in inside):
-            own = [*filter(_ORBAX.fullmatch, inside), metadata.FILE]
+            own = [*filter(metadata.ORBAX_FILES.fullmatch, inside), metadata.FILE]
             yield from (f"state/{name}/{file}" for file in own if file in inside)
 
 

@@ -70,6 +70,7 @@ class Runs(Sequence[Run]):
 
         With `group_by`, a config key or a list of them, there is one row per group: `runs`, how
         many have `diverged`, and of the others each metric's mean and its `<key> std`.
+        With `best` too, a run that has neither diverged nor a value of that key is not counted.
         Both pass over the attempts that were set aside as `abandoned`.
         """
         from nbtrain.tracking.read import grouped, queries

@@ -107,3 +107,14 @@ def test_namesakes_can_be_told_apart(sweep):
     for place in ("nested/a", "nested/b"):
         nbtrain.track(dir=place).finish()
     assert list(nbtrain.runs("nested").table().index) == ["a/run", "b/run"]
+
+
+def test_a_group_counts_only_the_runs_that_have_the_metric_or_have_diverged():
+    logs = [(1, {"score": 1.0}), (1, {"score": 3.0}), (1, {"loss": 1.0}), (1, {"loss": math.nan})]
+    for lr, values in [*logs, (2, {"loss": 1.0})]:
+        with nbtrain.track(config={"lr": lr}) as run:
+            run.log(values)
+    table = nbtrain.runs().table(best=("score", "max"), group_by="lr")
+    assert table[["runs", "diverged"]].values.tolist() == [[3, 1], [0, 0]]
+    assert table["score"][1] == 2
+    assert nbtrain.runs().table(group_by="lr")["runs"].tolist() == [4, 1]

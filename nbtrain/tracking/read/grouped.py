@@ -30,8 +30,10 @@ def table(
     frame = pd.DataFrame([{"step": step} | _apart(values) for step, values in results], dtype=float)
     rows, found = [], members(manifests, keys)
     for positions in found.values():
-        sound = frame.loc[[i for i in positions if not groups.has_diverged(manifests[i])]]
-        row = {"runs": len(positions), "diverged": len(positions) - len(sound)}
+        others = [i for i in positions if not groups.has_diverged(manifests[i])]
+        sound = frame.loc[others].dropna(subset="step")  # without the metric, no step is the best
+        diverged = len(positions) - len(others)
+        row = {"runs": len(sound) + diverged, "diverged": diverged}
         for name, column in sound.items():
             row |= {name: column.mean()} | ({} if name == "step" else {f"{name} std": column.std()})
         rows.append(row)

@@ -133,6 +133,8 @@ def test_a_run_of_format_1_is_migrated_when_it_is_written(write):
         ({"opt": {"lr": 1}}, {"opt.b": 2}, {"opt": {"lr": 1, "b": 2}}),
         ({"opt.lr": 1}, {"opt": {"lr": 5}}, {"opt.lr": 5}),
         ({"a": {"b.c": 1}}, {"a.b": {"c": 5}}, {"a": {"b.c": 5}}),
+        ({"b": 2}, {"opt.lr": 5}, {"b": 2, "opt.lr": 5}),
+        ({"opt.lr": 1, "opt": {"b": 2}}, {"opt": {"lr": 5}}, {"opt.lr": 5, "opt": {"b": 2}}),
         ({"opt": "adam"}, {"opt.lr": 5}, {"opt": "adam", "opt.lr": 5}),
         ({"opt": "adam"}, {"opt": {"lr": 5}}, {"opt": {"lr": 5}}),
         ({"opt": {"lr": 1}}, {"opt": {}, "x": {}}, {"opt": {"lr": 1}, "x": {}}),
@@ -177,3 +179,10 @@ def test_only_a_loss_that_is_not_finite_makes_a_tracked_run_diverged(key, count)
     with nbtrain.track(config={"lr": 1}) as run:
         run.log({key: float("nan")})
     assert nbtrain.runs().table(group_by="lr")["diverged"].tolist() == [count]
+
+
+def test_a_config_keeps_its_spelling_and_matches_the_other():
+    given, nested = {"o.lr": 1, "o": {"b": 2}}, {"o": {"lr": 1, "b": 2}}
+    nbtrain.track("a", config=given).finish()
+    nbtrain.track("a", config=nested, resume=True).finish()
+    assert [run.config for run in nbtrain.runs(config=nested)] == [given]

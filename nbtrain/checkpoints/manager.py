@@ -140,6 +140,12 @@ class CheckpointManager:
                     f"The best checkpoint, {self._directory.path(best.step)}, is gone. From here "
                     "on, the best is that of the evaluations to come."
                 )
+            if other and kept and policy.keep:
+                notice(
+                    f"keep_best was {(best.key, best.mode)}, and the checkpoint at step "
+                    f"{best.step:,} was the best by that. It is now an ordinary one, which later "
+                    "saves remove. A fit with keep=None keeps them all."
+                )
             if other or not kept:
                 self._best = best = None
         return best

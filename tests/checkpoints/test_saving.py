@@ -316,3 +316,14 @@ def test_a_load_that_loses_more_than_digits_is_refused(value, dtype, lost):
     path = nbtrain.Trainer(source, optax.sgd(1.0), echo).export("wide.safetensors")
     with pytest.raises(ValueError, match=f"table has {lost} that the model's {dtype} cannot"):
         nbtrain.load(target, path)
+
+
+@pytest.mark.parametrize("keep", [1, None])
+def test_another_keep_best_tells_that_the_earlier_best_will_go(keep, capsys):
+    trainer = scored_trainer()
+    trainer.fit(numbered(3), epochs=2, keep=keep, **BEST)
+    trainer.fit(numbered(3), steps=1, **BEST)
+    assert "keep_best was" not in capsys.readouterr().out
+    trainer.fit(numbered(3), steps=1, **BEST | {"keep_best": ("eval/loss", "max")})
+    said = "keep_best was ('eval/loss', 'min'), and the checkpoint at step 3 was the best"
+    assert (said in capsys.readouterr().out) == (3 not in checkpoints(trainer)) == (keep == 1)

@@ -89,11 +89,6 @@ class RunIndex:
                 self._search()
         raise FileNotFoundError("This run's folder is not under the server's root.")
 
-    def stop(self, path: str, run_id: str) -> bool:
-        """The id guards against a kernel on another machine, whose paths mean other runs."""
-        source = RunSource.open(self._folder(path))
-        return source.known.id == run_id and source.request_stop()
-
     def order(self, path: str, run_id: str, action: Any, value: Any) -> str:
         """Returns the order's id, which its receipt will have."""
         source = self._open(path, run_id)
@@ -155,6 +150,7 @@ class RunIndex:
         self._search_again = began + 20 * (time.monotonic() - began)
 
     def _open(self, path: str, run_id: str) -> RunSource:
+        """Open a run. The id guards against a kernel elsewhere, whose paths mean other runs."""
         source = RunSource.open(self._folder(path))
         if source.known.id != run_id:
             raise FileNotFoundError("Another run lies in that folder.")

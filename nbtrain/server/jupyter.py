@@ -27,7 +27,7 @@ def _load_jupyter_server_extension(server: Any) -> None:
         return RunIndex(root, hidden=contents.allow_hidden)
 
     base = url_path_join(application.settings["base_url"], "nbtrain")
-    routes = {"/(runs|list|snapshot)": _Reading, r"/(\w+)": _Changing}
+    routes = {"/(list|snapshot)": _Reading, r"/(\w+)": _Changing}
     application.add_handlers(".*$", [(base + k, v, {"index": index}) for k, v in routes.items()])
 
 

@@ -73,11 +73,9 @@ def _run(given: dict[str, Any]) -> tuple[str, str]:
 
 _Routes = dict[str, Callable[[RunIndex, dict[str, Any]], Any]]
 _READING: _Routes = {
-    "runs": lambda index, x: [entry.brief() for entry in index.entries()],
     "list": lambda index, x: index.listing(_text(x, "filter", ""), _text(x, "seen", "")),
 }
 _CHANGING: _Routes = {
-    "stop": lambda index, x: {"ok": index.stop(*_run(x))},
     "order": lambda index, x: {"order": index.order(*_run(x), x.get("action"), x.get("value"))},
     "tag": lambda index, x: index.tag(*_run(x), _texts(x, "add"), _texts(x, "remove")),
     "notes": lambda index, x: index.annotate(*_run(x), _text(x, "notes")),

@@ -197,7 +197,7 @@ def test_the_extension_follows_the_contents_manager(tmp_path):
     options = [f"--FileContentsManager.root_dir={tmp_path}/contents"]
     with jupyter(tmp_path, options=[*options, "--ContentsManager.allow_hidden=True"]) as server:
         logged("outside", server.root)
-        assert [x["path"] for x in json.loads(server.request("/nbtrain/runs")[1])] == [
+        assert [x["path"] for x in json.loads(server.request("/nbtrain/list")[1])["runs"]] == [
             ".hidden/job"
         ]
         assert server.request("/nbtrain/snapshot?run=.hidden/job")[0] == 200

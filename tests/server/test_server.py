@@ -28,7 +28,7 @@ def snapshot(server, path, **options):
 
 
 def test_runs_under_the_root_are_listed_and_shown(server):
-    listed = json.loads(server.request("/nbtrain/runs")[1])
+    listed = json.loads(server.request("/nbtrain/list")[1])["runs"]
     assert {entry["path"] for entry in listed} == {"project/runs/job", "half"}
     status, body = snapshot(server, "project/runs/job")
     assert status == 200 and b"runs-metric" in body
@@ -38,9 +38,9 @@ def test_runs_under_the_root_are_listed_and_shown(server):
 
 @pytest.mark.parametrize("token", [None, "wrong"])
 def test_no_route_answers_without_the_token(server, token):
-    assert server.request("/nbtrain/runs", token=token)[0] == 403
+    assert server.request("/nbtrain/list", token=token)[0] == 403
     assert snapshot(server, "project/runs/job", token=token)[0] == 403
-    assert server.request("/nbtrain/stop", {"path": "project/runs/job", "id": ""}, token)[0] == 403
+    assert server.request("/nbtrain/tag", {"path": "project/runs/job", "id": ""}, token)[0] == 403
     assert server.request("/nbtrain/order", {"path": "project/runs/job", "id": ""}, token)[0] == 403
 
 
@@ -48,7 +48,9 @@ def test_nothing_outside_the_root_is_read_or_written(server):
     outside = server.root.parent / "private/job"
     for path in ("../private/job", "link/job", str(outside), "project/../../private/job"):
         assert snapshot(server, path)[0] == 403
-        assert server.request("/nbtrain/stop", {"path": path, "id": ""})[0] == 403
+        assert (
+            server.request("/nbtrain/order", {"path": path, "id": "", "action": "stop"})[0] == 403
+        )
         assert (
             server.request("/nbtrain/order", {"path": path, "id": "", "action": "save"})[0] == 403
         )
@@ -59,7 +61,8 @@ def test_nothing_outside_the_root_is_read_or_written(server):
 def test_stop_is_for_a_running_fit(server):
     run = nbtrain.Run(server.root / "project/runs/job")
     body = {"path": str(run.path), "id": run._source.known.id}
-    assert server.request("/nbtrain/stop", body) == (200, b'{"ok": false}')
+    status, reply = server.request("/nbtrain/order", body | {"action": "stop"})
+    assert status == 400 and b"is not running" in reply
     for order in {"action": "save"}, {"action": "../x"}, {"action": "lr-scale", "value": "1/../"}:
         assert server.request("/nbtrain/order", body | order)[0] == 400
     assert not [*run.path.glob("stop"), *run.path.glob("order*")]

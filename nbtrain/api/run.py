@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from nbtrain._checks import notice, step_number, suggest
+from nbtrain._checks import notice, step_number
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.storage import locations
@@ -151,12 +151,10 @@ class Run:
 
     def plot(self, key: str) -> Axes:
         """Every step of a metric, as a matplotlib figure. It needs the `plot` extra."""
-        from nbtrain.tracking.format import records
         from nbtrain.tracking.read import grouped, queries
 
-        if key not in (known := self._reader().keys(records.SCALAR)):
-            raise KeyError(f"No metric is named {key!r}. {suggest(key, known)}")
-        curve = queries.curve(self._reader(), key)
+        queries.check_known(reader := self._reader(), key)
+        curve = queries.curve(reader, key)
         return grouped.plot(key, [self._source.manifest()], [curve], None)  # type: ignore[no-any-return]
 
     def report(self, path: str | os.PathLike[str]) -> Path | str:

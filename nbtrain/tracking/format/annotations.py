@@ -9,10 +9,6 @@ CAPTION = "caption/"  # then the key. At the image's step
 Labels = list[tuple[str, list[str]]]  # for each axis, its title and its entries' names
 
 
-def write_labels(labels: Any) -> str:
-    return json.dumps(labels)
-
-
 def read_labels(text: Any) -> Labels:
     """Nothing, if it is damaged."""
     try:

@@ -10,6 +10,7 @@ import pandas as pd
 from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.read import groups
+from nbtrain.tracking.read.queries import column_name
 
 
 def members(manifests: Sequence[Manifest], keys: list[str]) -> dict[tuple[Any, ...], list[int]]:
@@ -27,7 +28,9 @@ def members(manifests: Sequence[Manifest], keys: list[str]) -> dict[tuple[Any, .
 def table(
     manifests: Sequence[Manifest], results: list[tuple[Any, dict[str, Any]]], keys: list[str]
 ) -> pd.DataFrame:
-    frame = pd.DataFrame([{"step": step} | _apart(values) for step, values in results], dtype=float)
+    frame = pd.DataFrame([values for _, values in results], range(len(results)), dtype=float)
+    frame = frame.rename(columns=lambda key: column_name(key, ("step", "runs", "diverged")))
+    frame.insert(0, "step", np.array([step for step, _ in results], float))
     rows, found = [], members(manifests, keys)
     for positions in found.values():
         others = [i for i in positions if not groups.has_diverged(manifests[i])]
@@ -95,11 +98,6 @@ def plot(
 def _span(values: Any) -> tuple[float, float] | None:
     finite = np.asarray(values, float)[np.isfinite(values)]
     return (finite.min(), finite.max()) if len(finite) else None
-
-
-def _apart(values: dict[str, Any]) -> dict[str, Any]:
-    own = ("step", "runs", "diverged")
-    return {f"metric.{key}" if key in own else key: value for key, value in values.items()}
 
 
 def _literal(text: str) -> str:

@@ -28,9 +28,7 @@ def history(reader: Reader, keys: Iterable[str] | None, *, strict: bool = True) 
         elif strict and keys is not None and key not in reader.keys(records.SCALAR):
             if any(key in reader.keys(kind) for kind in records.PICTURED):
                 raise KeyError(f"{key!r} is a tensor. Read it with run.tensor({key!r}).")
-            raise KeyError(
-                f"No metric is named {key!r}. {suggest(key, reader.keys(records.SCALAR))}"
-            )
+            check_known(reader, key)
     steps = max((series.steps for series in found), key=len, default=np.zeros(0, np.int64))
     extra = [series.steps[~_within(series.steps, steps)] for series in found]
     if any(map(len, extra)):
@@ -38,6 +36,11 @@ def history(reader: Reader, keys: Iterable[str] | None, *, strict: bool = True) 
     index = pd.Index(steps, name="step", copy=True)
     columns = {series.key: _column(series, index) for series in found}
     return pd.DataFrame(columns, index=index, copy=False)
+
+
+def check_known(reader: Reader, key: str) -> None:
+    if key not in (known := reader.keys(records.SCALAR)):
+        raise KeyError(f"No metric is named {key!r}. {suggest(key, known)}")
 
 
 def curve(reader: Reader, key: str) -> pd.Series:
@@ -92,8 +95,8 @@ def spikes(reader: Reader, key: str) -> pd.DataFrame:
     finder, series = SpikeFinder(), reader.series(records.SCALAR, key)
     if series is not None:
         finder.add(series.steps, records.as_floats(series.values))
-    elif key not in (known := reader.keys(records.SCALAR)):
-        raise KeyError(f"No metric is named {key!r}. {suggest(key, known)}")
+    else:
+        check_known(reader, key)
     steps, values = finder.spikes()
     worst = pd.Series(dtype="Int64")
     if (rows := reader.series(records.REPLICAS, key)) is not None:
@@ -133,7 +136,7 @@ def table(
         name = f"config.{key}" if key in metrics or key in own else key
         columns[name] = [config.get(key, np.nan) for *_, config in runs]
     for key in metrics:
-        columns[_beside(key, own)] = [values.get(key, np.nan) for _, values in results]
+        columns[column_name(key, own)] = [values.get(key, np.nan) for _, values in results]
     index = pd.Index([name for name, *_ in runs], name="run")
     return pd.DataFrame({name: _exact(values, index) for name, values in columns.items()}, index)
 
@@ -144,7 +147,7 @@ def long_form(names: list[str], histories: list[pd.DataFrame]) -> pd.DataFrame:
     frames = []
     for name, history in zip(names, histories, strict=True):
         frame = history.astype({key: object for key in history if key in huge})
-        frame = frame.rename(columns=lambda key: _beside(key, own)).reset_index()
+        frame = frame.rename(columns=lambda key: column_name(key, own)).reset_index()
         frame.insert(0, "run", name)
         frames += [frame] if len(frame) else []
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=list(own))
@@ -156,7 +159,8 @@ def _of_table(reader: Reader, key: str, step: int) -> tuple[tuple[int, ...], str
     return frames.as_frame(reader.tensor(records.TABLE, key, step)).shape, "object"
 
 
-def _beside(key: str, own: tuple[str, ...]) -> str:
+def column_name(key: str, own: tuple[str, ...]) -> str:
+    """A metric's column, in a table that has some columns of its `own`."""
     return f"metric.{key}" if key in own else key
 
 

@@ -116,7 +116,7 @@ class Reader:
         if not kinds:
             if key in self.keys(records.SCALAR):
                 raise KeyError(f"{key!r} is a number. Read it with run.history({key!r}).")
-            known = suggest(key, (name for _, name in self._pictured()))
+            known = suggest(key, (name for kind, name in self._index if kind in records.PICTURED))
             raise KeyError(f"No tensor is named {key!r}. {known}")
         wanted = max(kinds) if step is None else operator.index(step)
         if wanted not in kinds:
@@ -176,9 +176,6 @@ class Reader:
     def _reach(self, entry: Any) -> float:
         """No step that counts in this entry is later."""
         return np.inf
-
-    def _pictured(self) -> list[tuple[str, str]]:
-        return [name for name in self._index if name[0] in records.PICTURED]
 
     def forget(self) -> None:
         self.generation += 1

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import json
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -97,7 +98,7 @@ class LogQueue:
         """They hold from this step on."""
         if (labels := labels or ()) != self._labels.get(key, ()):
             self._labels[key] = labels
-            self.add(records.NOTE, annotations.LABELS + key, step, annotations.write_labels(labels))
+            self.add(records.NOTE, annotations.LABELS + key, step, json.dumps(labels))
 
     def forget_labels(self) -> None:
         """A rewind may have dropped their notes."""

@@ -156,7 +156,7 @@ class Uploader:
     def _metrics(self) -> None:
         folder = self._folder
         with self._metrics_lock:
-            is_urgent = self._lanes[0].is_awaited
+            is_urgent = bool(self._lanes[0].waiters)
             names, removed, growing, manifest = self._seal()
             if names and self._published.status != "running":  # a kill would go unnoticed
                 announced = replace(self._published, needs_recount=True)
@@ -275,11 +275,7 @@ class _Lane:
         self._changed = threading.Condition()
         self.failing = False
         self.working = False
-        self._waiters: list[threading.Event] = []
-
-    @property
-    def is_awaited(self) -> bool:
-        return bool(self._waiters)
+        self.waiters: list[threading.Event] = []
 
     def ask(self, within: float) -> None:
         with self._changed:
@@ -294,7 +290,7 @@ class _Lane:
     def ask_now(self) -> threading.Event:
         """The event is set once a job that starts after this call has succeeded."""
         with self._changed:
-            self._waiters.append(done := threading.Event())
+            self.waiters.append(done := threading.Event())
             self.ask(0)
             if not self.working:
                 self._try([done])
@@ -308,7 +304,7 @@ class _Lane:
                 if self._due is None:
                     self.working = False
                     return
-                self._due, served = None, self._waiters[:]
+                self._due, served = None, self.waiters[:]
             self._try(served)
 
     def _try(self, served: list[threading.Event]) -> None:
@@ -316,7 +312,7 @@ class _Lane:
             self._job()
             self.failing = False
             for done in served:
-                self._waiters.remove(done)
+                self.waiters.remove(done)
                 done.set()
         except Exception as error:  # each store has errors of its own
             self.failing = True

@@ -206,7 +206,7 @@ class Run:
         (self._author or self._amendment()).finish("finished")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In another process, a run is open for reading."""
+        """Pickle the run, which another process can then read."""
         return _unpickled, (self._source,)
 
     def __copy__(self) -> Run:

@@ -22,7 +22,7 @@ _HPARAMS = "hparams"
 
 
 class _Sink(tensorboardX.FileWriter):  # type: ignore[misc]
-    """It stands where the writer of an event file would."""
+    """Passes tensorboardX's events to a run, in place of the writer of an event file."""
 
     def __init__(self, author: Author, folder: Folder) -> None:
         self._author, self._folder = author, folder
@@ -48,13 +48,13 @@ class _Sink(tensorboardX.FileWriter):  # type: ignore[misc]
         return str(self._folder.local)
 
     def flush(self) -> None:
-        """The run's writer does that by itself."""
+        """Do nothing, since the run's writer flushes by itself."""
 
     close = reopen = flush
 
 
 class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]
-    """Numbers and text go straight to the run, so they keep their precision and their tags."""
+    """A tensorboardX writer for a run. Numbers and text keep their precision and their tags."""
 
     def __init__(self, author: Author, folder: Folder, on_close: Callable[[str], None]) -> None:
         self._author, self._folder, self._on_close = author, folder, on_close
@@ -84,7 +84,7 @@ class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]
     def add_hparams(
         self, hparam_dict: Any, metric_dict: Any, name: Any = None, global_step: Any = None
     ) -> None:
-        """A run has one config. So from the second call on, a table keeps those of all calls."""
+        """Merge settings into the run's config. From the second call on, a table keeps all."""
         settings = plain_config(hparam_dict)
         metrics = {key: _number(value) for key, value in metric_dict.items()}
         self._trials.append(settings | {key: float(value) for key, value in metrics.items()})
@@ -94,7 +94,7 @@ class SummaryWriter(tensorboardX.SummaryWriter):  # type: ignore[misc]
         self._author.merge_config(settings)
 
     def add_embedding(self, *arguments: Any, **named: Any) -> None:
-        """The projector's files lie beside the event files."""
+        """Write the projector's files, beside the event files."""
         super().add_embedding(*arguments, **named)
         local = self._folder.local
         for path in [*local.glob("[0-9]*/*/*"), *local.glob("projector_config.pbtxt")]:

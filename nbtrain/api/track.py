@@ -171,7 +171,7 @@ def _status(error: BaseException | None) -> str:
 
 
 def _after_cell(result: Any) -> None:
-    """Without `with`, nothing else tells a run that its loop was interrupted, or has raised."""
+    """Release the runs of a cell that has raised. Without `with`, nothing else tells them."""
     error = getattr(result, "error_in_exec", None)
     for tracker in list(_unfinished):
         if error is not None and tracker.used_in_cell and tracker.held:

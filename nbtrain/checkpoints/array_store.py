@@ -20,14 +20,14 @@ _READ_ELEMENTS = 2**23
 
 
 def start_writing(folder: Path, arrays: dict[str, Any]) -> list[Any]:
-    """Copy this process's part to the host. Returns futures that are done once it is written."""
+    """Start writing arrays by name. Returns futures that are done once they are written."""
     tree = {_key(name): x for name, x in arrays.items() if x.size}  # Orbax refuses empty arrays
     return orbax_internals.start_writing(folder, tree)
 
 
 @no_context_mesh()
 def storable(array: Any) -> Any:
-    """Random keys as their data, and the narrow types that TensorStore lacks as float32."""
+    """An array as it is stored: a key as its data, and a type that TensorStore lacks as float32."""
     if is_key(array):
         return jax.random.key_data(array)
     return array if hasattr(tensorstore, array.dtype.name) else array.astype(np.float32)
@@ -35,7 +35,7 @@ def storable(array: Any) -> Any:
 
 @no_context_mesh()
 def read(folder: Path, wanted: dict[str, tuple[dict[str, Any], Any]]) -> dict[str, Any]:
-    """For each name, an entry of the metadata's `arrays`, and a sharding or None for numpy."""
+    """Read arrays. `wanted` gives each name's entry in the metadata, and a sharding or None."""
     hows = {
         _key(name): ocp.RestoreArgs(restore_type=np.ndarray)
         if sharding is None
@@ -59,7 +59,7 @@ def read(folder: Path, wanted: dict[str, tuple[dict[str, Any], Any]]) -> dict[st
 
 
 def _groups(entries: dict[str, dict[str, Any]]) -> Iterator[list[str]]:
-    """Orbax holds a few copies of all that it reads at once, so it gets a little at a time."""
+    """The names in small groups, since Orbax holds a few copies of all that it reads at once."""
     group, size = list[str](), 0
     for name, entry in entries.items():
         if group and size + math.prod(entry["shape"]) > _READ_ELEMENTS * jax.process_count():

@@ -28,7 +28,7 @@ _OWN = "anchor", "loader_random"  # each process has its own
 
 
 class MismatchError(ValueError):
-    """A checkpoint's arrays are not those of the model and the optimizer. It has their `shapes`."""
+    """A checkpoint's arrays, of these `shapes`, are not those of the model and the optimizer."""
 
     shapes: dict[str, tuple[int, ...]]
 
@@ -67,7 +67,7 @@ def split(state: TrainState) -> tuple[dict[str, Any], dict[str, Any], Metadata]:
 
 
 def position_fields(position: DataPosition | None) -> dict[str, Any] | None:
-    """Without what differs between several processes."""
+    """The data's position as it is stored, without what differs between several processes."""
     fields = position and dict(zip(_POSITION, position, strict=False))
     return fields | dict.fromkeys(_OWN) if fields and hosts.several() else fields
 
@@ -81,7 +81,7 @@ def with_every_host(metadata: Metadata, position: DataPosition | None) -> Metada
 
 
 def position_of(fields: dict[str, Any] | None) -> DataPosition | None:
-    """A loader's state serves only as many processes as have stored it."""
+    """This process's stored position. A loader's state serves only the same number of processes."""
     if not fields:
         return None
     each = fields.get("hosts") or [fields]

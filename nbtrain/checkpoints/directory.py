@@ -45,7 +45,7 @@ class DamagedError(OSError):
 
 
 class CheckpointDirectory:
-    """`state/<step>` is a checkpoint once it has its metadata, which may name a `frozen` folder."""
+    """A run's state/. A step's folder counts once it has metadata, which may name a frozen one."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -161,7 +161,7 @@ class CheckpointDirectory:
         return self.path(f".{name}.new{self._failures or ''}")
 
     def new_drafts(self) -> None:
-        """A save that has failed may go on writing into its draft for a while."""
+        """Use other names for drafts, since a failed save may go on writing for a while."""
         self._failures += 1
 
     def has(self, *names: str) -> bool:
@@ -254,8 +254,8 @@ class CheckpointDirectory:
         self.keep_only(list)  # for the frozen folders that only those have needed
 
     def _sync(self, *names: str | None) -> None:
-        """Before an older checkpoint goes, so that a power cut cannot take both. The history must
-        reach as far as the checkpoint."""
+        """Sync checkpoints before an older one goes, so that a power cut cannot take both. The
+        history must reach as far as they do, so it is synced too."""
         self._folder.sync("data")
         for name in filter(None, names):
             self._folder.sync(f"state/{name}")
@@ -289,7 +289,7 @@ class CheckpointDirectory:
 
 
 def fetch(folder: Folder, prefix: str, stored: Stored) -> Path:
-    """As the method, for a checkpoint that lies under `prefix` in any folder."""
+    """The verified local path of a checkpoint that lies under `prefix` in any folder."""
     name, metadata = stored
     for part, expected in (
         (name, metadata.checksums),

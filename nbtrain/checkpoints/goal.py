@@ -23,7 +23,7 @@ class Goal(NamedTuple):
             raise self._unknown(known)
 
     def value(self, event: events.Evaluation) -> float | None:
-        """None if the evaluation is of another set."""
+        """The metric's value in an evaluation, or None if that is of another set."""
         values = {f"{event.name}/{key}": value for key, value in event.metrics.items()}
         if self.key.rpartition("/")[0] == event.name and self.key not in values:
             raise self._unknown(list(values))

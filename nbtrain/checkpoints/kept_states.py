@@ -56,7 +56,8 @@ def size(state: TrainState) -> int:
 
 
 class KeptStates:
-    """All processes call it alike. A state that is not to last lies in a file without a name."""
+    """A run's states for replays. All processes call it alike. A state that is not to last lies in
+    a file without a name."""
 
     def __init__(self, run: Folder, share: float = 1.0) -> None:
         self._run, self._share = run, share
@@ -77,7 +78,7 @@ class KeptStates:
         return iter(sorted(self._sizes))
 
     def add(self, kept: Kept, state: TrainState, *, lasting: bool) -> None:
-        """Unless there is no room for it, or its weights are not finite."""
+        """Keep a state, unless there is no room for it, or its weights are not finite."""
         self.remove(kept)
         if not self._make_room(kept, nbytes := size(state)):
             return
@@ -99,7 +100,7 @@ class KeptStates:
             self._sizes[kept] = nbytes
 
     def read(self, kept: Kept, like: TrainState, find_frozen: FindFrozen) -> TrainState:
-        """Raises `MismatchError` if it is not like that, and `OSError` if it cannot be read."""
+        """Read a state. One unlike `like` raises `MismatchError`, and a damaged one `OSError`."""
         placed = contents.shardings(like)
         with self._archive(kept) as (_, metadata):
             contents.check_fits(kept.name, metadata.arrays, like)
@@ -109,7 +110,7 @@ class KeptStates:
         return contents.join(found, metadata, like)
 
     def arrays(self, kept: Kept, wanted: dict[str, Any]) -> dict[str, Any]:
-        """Those of the wanted ones that it holds, each in its sharding or else as numpy."""
+        """The wanted arrays that a state holds, each in its sharding or else as numpy."""
         found = {}
         with self._archive(kept) as (archive, metadata):
             stored = (name for name, entry in metadata.arrays.items() if not entry["frozen"])
@@ -148,7 +149,7 @@ class KeptStates:
             raise OSError(f"{kept.name} is damaged.") from error
 
     def _make_room(self, new: Kept, nbytes: int) -> bool:
-        """The state goes whose neighbours are nearest, so that the rest stay evenly spread."""
+        """Remove the states whose neighbours are nearest, so that the rest stay evenly spread."""
         while nbytes <= (room := MAX_BYTES * self._share):
             others = [*self, new]
             is_full = sum(self._sizes.values()) + nbytes > room or len(others) > _MAX_STATES

@@ -31,7 +31,8 @@ KEEP = 3
 
 
 class SavePolicy(NamedTuple):
-    """`by_clock` and `at_end` are off with save_every=False. The schedule has a period in steps."""
+    """When a fit saves, apart from its schedule's period in steps, and what it keeps. `by_clock`
+    and `at_end` are off with save_every=False."""
 
     by_clock: bool = False
     at_end: bool = False
@@ -53,7 +54,8 @@ class _Frozen:
 
 
 class CheckpointManager:
-    """All processes call it alike, and write a checkpoint's arrays. The first then commits it."""
+    """Saves and reads a run's checkpoints. All processes call it alike and write their arrays, and
+    the first then commits."""
 
     def __init__(self, folder: Folder, settings: Settings) -> None:
         self.failure: Exception | None = None  # of the last save, which is then still due
@@ -70,7 +72,7 @@ class CheckpointManager:
         self._writer = writer
 
     def usual_keep(self) -> int:
-        """For a run that has not stored its `keep`. It may have been told to keep all it has."""
+        """The `keep` of a run that has not stored one. It may have been told to keep all."""
         found = list(self._directory.survey()[0].values())
         best = found[-1].metadata.best if found else None
         if len([one for one in found if not best or one.metadata.step != best["step"]]) <= KEEP:
@@ -129,7 +131,7 @@ class CheckpointManager:
         self._checked = True
 
     def begin(self, state: TrainState, policy: SavePolicy) -> Best | None:
-        """A fit begins. Returns the state's best evaluation, if that still counts."""
+        """Take a new fit's policy. Returns the state's best evaluation, if that still counts."""
         self._policy, self._saved = policy, (self._saved[0], time.monotonic())
         self._warned = self.failure is not None  # then `retry` has just warned
         if (best := self.kept_best(state)) is not None:
@@ -192,7 +194,7 @@ class CheckpointManager:
         return None if wait and not self.wait() else directory.path(step)
 
     def save_now(self, state: TrainState, *, in_a_fit: bool) -> Path | str:
-        """For the user's own call, to which a failure is raised."""
+        """Save for the user's own call, to which a failure is raised."""
         self.check_can_save()
         self.save(state, wait=False)
         if not self.wait(warns=False):
@@ -259,7 +261,7 @@ class CheckpointManager:
 
     @contextlib.contextmanager
     def _at_hand(self, bring: Callable[[], Path]) -> Iterator[None]:
-        """`bring` fetches a checkpoint and verifies it: once for all, or for each local copy."""
+        """Have `bring` fetch and verify a checkpoint: once for all, or for each local copy."""
         folder, apart = self._folder, has_own_copies(self._folder)
         try:
             (hosts.from_each if apart else hosts.from_first)(lambda: str(bring()))
@@ -282,5 +284,5 @@ class CheckpointManager:
 
 
 def _fingerprint(state: TrainState) -> Any:
-    """Differs between two states of a Trainer unless their checkpoints would be the same."""
+    """A value that differs between two states unless their checkpoints would be the same."""
     return state.revision, state.counts, state.unevaluated, state.changes, *map(bool, state.sums)

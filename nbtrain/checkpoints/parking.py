@@ -14,7 +14,7 @@ from nbtrain.engine.live import LiveState
 
 @contextlib.contextmanager
 def making_room(live: LiveState) -> Iterator[None]:
-    """Inside, the optimizer's large arrays wait on the disk. After an error they are back."""
+    """Park the optimizer's large arrays on the disk meanwhile. After an error they are back."""
     try:
         if indices := live.value.bulky():
             with contextlib.suppress(OSError):  # without room on the disk, they stay where they are

@@ -17,7 +17,7 @@ WRITTEN, FAILED = ".written", ".failed"
 
 
 def parts_of(run: Folder, drafts: list[Path]) -> "Parts":
-    """All processes must call it."""
+    """The parts of a new save. All processes must call it."""
     return UploadedParts(run, drafts) if has_own_copies(run) else Parts(drafts)
 
 
@@ -27,7 +27,7 @@ def has_own_copies(run: Folder) -> bool:
 
 
 class Parts:
-    """On a disk that all have mounted, each writes into the drafts and leaves a mark beside."""
+    """A save's parts on a shared disk: each process writes into the drafts, and leaves a mark."""
 
     period = 0.02  # between two looks at the marks
 
@@ -37,7 +37,7 @@ class Parts:
         hosts.from_first(lambda: _make([*drafts, *[self._marks] * hosts.several()]))
 
     def hand_in(self) -> None:
-        """This process has written its part."""
+        """Pass this process's finished part to the first."""
 
     def mark(self, outcome: str) -> None:
         (self._marks / f"{jax.process_index()}{outcome}").touch()
@@ -46,14 +46,14 @@ class Parts:
         return [path.suffix for path in self._marks.iterdir()]
 
     def collect(self) -> None:
-        """On the first process, once all marks are there."""
+        """Bring the others' parts into the drafts. The first process does, once all have marked."""
 
     def clear(self) -> None:
-        """On the first process, however the save has ended."""
+        """Remove what was handed in. The first process does, however the save has ended."""
 
 
 class UploadedParts(Parts):
-    """Through a store, which needs neither a rename nor an append for it."""
+    """The parts of a save that travel through a store, with neither a rename nor an append."""
 
     period = 0.25
 

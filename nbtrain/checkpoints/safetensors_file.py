@@ -27,7 +27,7 @@ _DTYPES: dict[str, Any] = {
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], step: int, config: dict[str, Any]) -> None:
-    """The narrow types that the format lacks, such as int4, are widened without loss."""
+    """Write a file. The narrow types that the format lacks, such as int4, are widened exactly."""
     known = [np.dtype(dtype) for dtype in _DTYPES.values()]
     for name, x in arrays.items():
         if x.dtype not in known and x.dtype.itemsize > 1:
@@ -54,7 +54,7 @@ def write(path: Path, arrays: dict[str, np.ndarray], step: int, config: dict[str
 
 
 class Reader:
-    """The library checks the header. It cannot give float8 as numpy, so the bytes are read here."""
+    """Reads a file's arrays. The library only checks the header: it cannot give float8 as numpy."""
 
     def __init__(self, path: Path, where: str) -> None:
         self._path, self._where = path, where

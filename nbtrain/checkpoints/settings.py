@@ -11,9 +11,12 @@ from nbtrain.engine.state import TrainState
 
 
 class Settings:
-    """`inject_hyperparams` keeps its values in the optimizer's state, so a checkpoint would undo
-    an edit. Comparing the values that the two Trainers were built with tells the user's edits from
-    a callback's."""
+    """The settings that a Trainer was built with.
+
+    `inject_hyperparams` keeps its values in the optimizer's state, so a checkpoint would undo an
+    edit. Comparing the values that the two Trainers were built with tells the user's edits from a
+    callback's.
+    """
 
     def __init__(self, state: TrainState, seed: int, accumulate: int) -> None:
         self.seed, self.accumulate = seed, accumulate
@@ -24,8 +27,8 @@ class Settings:
         return {"seed": self.seed, "accumulate": self.accumulate}
 
     def take_optimizer(self, state: TrainState, *, is_new: bool = False) -> None:
-        """The hyperparameters in this state are the user's own. A new optimizer's are so even
-        if it has taken over a count."""
+        """Note this state's hyperparameters as the user's own. A new optimizer's are so even if it
+        has taken over a count."""
         self._given: dict[str, np.ndarray] = {}
         self._first: dict[str, str] = {}  # of the optimizers that had made no update yet
         arrays = state.arrays()
@@ -71,7 +74,7 @@ class Settings:
 
 
 def _shortest(value: np.ndarray) -> Any:
-    """0.1, where `float` would give 0.10000000149."""
+    """A value in its shortest form: 0.1, where `float` would give 0.10000000149."""
     return float(_text(value)) if value.size == 1 and value.dtype.kind == "f" else _text(value)
 
 

@@ -57,7 +57,7 @@ def converted(source: Source, convert: Callable[[dict[str, Any]], Mapping[str, A
 
 
 def load(adapter: ModelAdapter, source: Source, only: Any) -> None:
-    """Nothing changes unless everything fits. Each array keeps its dtype and its sharding."""
+    """Load weights, if all of them fit. Each array keeps its dtype and its sharding."""
     leaves, assign = adapter.select_weights(only, source.shapes)
     stored = {k: shape for k, shape in source.shapes.items() if only is None or k in leaves}
     stored |= {k: shape for k, shape in source.others.items() if k in leaves}
@@ -99,7 +99,7 @@ def listed(problems: list[str]) -> str:
 
 
 def _cast(name: str, array: jax.Array, dtype: Any) -> jax.Array:
-    """Rounding is what the user has asked for. Any greater loss is refused."""
+    """Cast an array. Rounding is what the user has asked for, and any greater loss is refused."""
     dtype, lost = jax.dtypes.canonicalize_dtype(dtype), ""
     if jnp.iscomplexobj(array) and not jnp.issubdtype(dtype, jnp.complexfloating):
         array, lost = array.real, "an imaginary part" * bool(array.imag.any())

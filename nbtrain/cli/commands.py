@@ -233,7 +233,7 @@ def _find_all(names: list[str], dir: str | None) -> Runs:
 
 
 def _matches(name: str, dir: str | None, *, first: bool) -> Sequence[Run]:
-    """Beside its namesakes, a name means the `first` of them, and else the newest."""
+    """The runs that an argument means. Of namesakes that is the newest, or else the `first`."""
     named = runs(dir, name=name)
     if exact := [run for run in named if first and run.name == name]:
         return exact
@@ -266,7 +266,7 @@ def _print_json(value: Any) -> None:
 
 
 def _use_virtual_devices() -> None:
-    """Eight devices on a CPU, unless the user has chosen a number. Accelerators are unaffected."""
+    """Ask for eight CPU devices, unless the user has chosen. Accelerators are unaffected."""
     if "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 

@@ -27,7 +27,7 @@ _ROUNDS = 5
 
 
 def run(dir: str | None) -> bool:
-    """Its runs go into a temporary folder, under `dir` if that is given, and are removed."""
+    """Run the checks in a temporary folder, under `dir` if that is given. True if all pass."""
     under = None if dir is None else locations.at(dir).mounted_path()
     if under is not None:
         locations.at(under).prepare()

@@ -7,7 +7,7 @@ from nbtrain.tracking.storage.folder import Folder
 
 
 class Confined(Folder):
-    """It does not see what links lead to outside the root."""
+    """A local folder that does not see what links lead to outside the root."""
 
     def __init__(self, location: str, root: Path) -> None:
         super().__init__(location)

@@ -16,7 +16,7 @@ _RECENT = 150.0
 
 
 class Entry:
-    """Another tool's files are read only while they change, as that takes long."""
+    """A run in the list. Another tool's slow files are read only while they change."""
 
     def __init__(self, source: RunSource, path: str) -> None:
         self.source, self.path = source, path
@@ -53,7 +53,7 @@ class Entry:
 
 
 def rows(entries: list[Entry]) -> list[dict[str, Any]]:
-    """Each has the settings in which these runs differ. Those that some only lack come last."""
+    """The list's rows, with the settings in which the runs differ. Those that some lack go last."""
     configs = [one.config for one in entries]
     differing = groups.differing(configs)
     differing.sort(key=lambda key: len({repr(one[key]) for one in configs if key in one}) == 1)

@@ -20,7 +20,7 @@ _TERM = re.compile(
 
 
 def matching(entries: list[Entry], text: str) -> tuple[list[Entry], str]:
-    """Those that meet every term, and a hint if a term names a setting that no run has."""
+    """The entries that meet every term, and a hint if a term names a setting that no run has."""
     if len(text) > MAX_LENGTH:
         raise ValueError(f"A filter has at most {MAX_LENGTH:,} characters.")
     found, hint = entries, ""
@@ -56,7 +56,7 @@ def _test(word: str, field: str, sign: str, value: str) -> Callable[[Entry], boo
 
 
 def _values(entry: Entry, key: str) -> list[Any]:
-    """`lr` also means `optimizer.lr`, where a run has nothing of that very name."""
+    """A run's values for a key. `lr` also means `optimizer.lr`, if nothing has that name."""
     manifest = entry.manifest
     for known in (entry.config, manifest.summary):
         if key in known:
@@ -71,7 +71,7 @@ def _values(entry: Entry, key: str) -> list[Any]:
 
 
 def _holds(stored: Any, sign: str, text: str) -> bool:
-    """`!=` is tested as `=`."""
+    """Whether a value meets a comparison. `!=` is tested as `=`, and the caller negates it."""
     if isinstance(stored, int | float) and not isinstance(stored, bool):
         for number in (int, float):
             with contextlib.suppress(ValueError):

@@ -26,7 +26,7 @@ _SEARCH_DEPTH = 6
 
 
 class RunIndex:
-    """Folders whose names start with a dot are within reach only with `hidden`."""
+    """The runs under a root. Folders that start with a dot are reached only with `hidden`."""
 
     def __init__(self, root: str, *, hidden: bool = False) -> None:
         self._root, self._hidden = Path(os.path.realpath(root)), hidden
@@ -36,7 +36,7 @@ class RunIndex:
         self._search_again, self._too_deep = 0.0, ""
 
     def entries(self) -> list[Entry]:
-        """Those that are running, and then the newest first."""
+        """All runs: those that are running, and then the newest first."""
         with self._listing:
             self._search()
             for entry in self._entries.values():
@@ -45,7 +45,7 @@ class RunIndex:
             return sorted(found, key=lambda one: (one.status != "running", -one.manifest.created))
 
     def listing(self, filter: str, seen: str) -> dict[str, Any]:
-        """The runs that match are left out if their version is `seen` already."""
+        """The runs that match a filter. They are left out if their version is `seen` already."""
         matching, hint = filters.matching(all := self.entries(), filter)
         version = str(hash(repr(rows := entries.rows(matching))))
         return {
@@ -80,7 +80,7 @@ class RunIndex:
             return version, wire.encode(view_model.snapshot(2 * LIVE_BYTES, query))
 
     def path_of(self, run_id: str) -> str:
-        """A saved output names its run by the id, since it holds no path of this machine."""
+        """The path of the run with this id. A saved output holds only the id, and no path."""
         with self._listing:
             for _ in range(2):
                 for entry in self._entries.values():
@@ -90,7 +90,7 @@ class RunIndex:
         raise FileNotFoundError("This run's folder is not under the server's root.")
 
     def order(self, path: str, run_id: str, action: Any, value: Any) -> str:
-        """Returns the order's id, which its receipt will have."""
+        """Send an order to a run's fit. Returns the order's id, which its receipt will have."""
         source = self._open(path, run_id)
         if action == "stop-sweep":
             sweep_folder.request_stop(self._folder(str(source.folder.local.parent)))
@@ -108,7 +108,7 @@ class RunIndex:
         self._mark(path, run_id, lambda old: old._replace(notes=notes))
 
     def rename(self, path: str, run_id: str, name: str) -> str:
-        """Returns the new path."""
+        """Rename a run, and return its new path."""
         source = self._open(path, run_id)
         if source.folder.local == self._root:
             raise PermissionError("This run's folder is the server's root, so it cannot be moved.")
@@ -132,7 +132,7 @@ class RunIndex:
                 self._entries[path].marks = marks
 
     def _search(self) -> None:
-        """It takes a twentieth of the time at most."""
+        """Look for runs again, if that takes no more than a twentieth of the time."""
         if (began := time.monotonic()) < self._search_again:
             return
         root = Confined(str(self._root), self._root)

@@ -62,7 +62,7 @@ class _Reading(_Handler):
     @web.authenticated
     @authorized(action="read")
     async def post(self, route: str) -> None:
-        """The paths of many runs do not fit into an address."""
+        """Answer as `get` does, for the paths of more runs than fit into an address."""
         await self._answer(route)
 
 

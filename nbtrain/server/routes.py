@@ -30,7 +30,7 @@ class Reply(NamedTuple):
 def answer(
     index: RunIndex, route: str, parameters: dict[str, list[str]], body: bytes | None
 ) -> Reply:
-    """A `body` makes it a POST. The host has checked who asks."""
+    """Answer a request, which is a POST if it has a `body`. The host has checked who asks."""
     try:
         given = {k: v if k == "run" else v[-1] for k, v in parameters.items()}
         if body is not None and not isinstance(given := json.loads(body), dict):

@@ -24,7 +24,7 @@ _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Without a `port` it takes the usual one, or else any that is free."""
+    """The server of `nbtrain ui`. Without a `port` it takes the usual one, or else any free one."""
 
     daemon_threads = True
     allow_reuse_address = sys.platform != "win32"  # there, it would share a port that is in use
@@ -79,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        """A request's line holds the token."""
+        """Log nothing, since a request's line holds the token."""
 
     def _reply(self) -> Reply:
         path, _, query = self.path.partition("?")

@@ -10,7 +10,7 @@ Labels = list[tuple[str, list[str]]]  # for each axis, its title and its entries
 
 
 def read_labels(text: Any) -> Labels:
-    """Nothing, if it is damaged."""
+    """The labels in a note, or none if it is damaged."""
     try:
         return [(str(title), list(map(str, names))) for title, names in json.loads(text)]
     except (ValueError, TypeError, RecursionError):

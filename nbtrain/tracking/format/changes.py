@@ -28,7 +28,7 @@ def dumps(values: Iterable[tuple[str, Any]]) -> str:
 
 
 def loads(text: Any) -> list[tuple[str, Any]]:
-    """Nothing, if it is damaged."""
+    """The names and values in a note, or none if it is damaged."""
     try:
         return [(str(name), unescape(value)) for name, value in json.loads(text)]
     except (ValueError, TypeError, RecursionError):

@@ -11,7 +11,8 @@ NAME = re.compile(r"(\d{6,12})(?:(?:-after-(-?\d{1,19}))?\.rec|-(\d{6,12})\.parq
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file of records has one number. A Parquet file replaces all from `first` to `last`.
+    """A file in data/. A file of records has one number, and a Parquet file replaces all from
+    `first` to `last`.
 
     One with `after` is an empty marker: it drops the later steps of earlier files.
     """
@@ -28,7 +29,7 @@ class DataFile:
 
 
 def listed(folder: Folder, written: Iterable[str] = ()) -> list[DataFile]:
-    """In order. Those of the `written` ones that are gone have a size of -1."""
+    """The files in data/, in order. Any of the `written` ones that is gone has a size of -1."""
     sizes = dict.fromkeys(written, -1) | folder.listing("data")
     found = [
         DataFile(f"data/{name}", int(m[1]), int(m[3] or m[1]), int(m[2]) if m[2] else None, size)
@@ -39,7 +40,7 @@ def listed(folder: Folder, written: Iterable[str] = ()) -> list[DataFile]:
 
 
 def counting(files: Iterable[DataFile]) -> list[DataFile]:
-    """Without those that a compaction has replaced, and has yet to remove."""
+    """The files without those that a compaction has replaced, and has yet to remove."""
     found, replaced = [], -1
     for file in files:
         if file.last > replaced:
@@ -65,5 +66,5 @@ def open_rewind(folder: Folder, written: Iterable[str]) -> int | None:
 
 
 def is_cut(file: DataFile, sizes: dict[str, int]) -> bool:
-    """Whether it is gone, or shorter than its writer left it."""
+    """Whether a file is gone, or shorter than its writer left it."""
     return file.size < sizes.get(file.name.removeprefix("data/"), 0)

@@ -9,7 +9,7 @@ _PICTURE = "data:image/png;base64,"
 
 @dataclass(frozen=True)
 class Summary:
-    """A table is a list of rows, the first of which is its head. `pictures` go with `examples`."""
+    """An explanation. A table is a list of rows, head first. `pictures` go with `examples`."""
 
     step: int
     exact: bool
@@ -28,7 +28,7 @@ class Summary:
 
     @classmethod
     def loads(cls, text: str) -> "Summary | None":
-        """None, if it is damaged."""
+        """The summary in a note, or None if it is damaged."""
         try:
             own = json.loads(text)
             fields: dict[str, Any] = {"step": int(own["step"]), "exact": own["exact"] is True}

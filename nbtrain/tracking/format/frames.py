@@ -36,7 +36,7 @@ def decode(data: np.ndarray) -> pd.DataFrame | list[Any]:
 
 
 def as_frame(data: np.ndarray) -> pd.DataFrame:
-    """A list of rows has a column for each of their entries."""
+    """A stored table as a DataFrame. A list of rows gets a column for each of their entries."""
     value = decode(data)
     if not isinstance(value, list):
         return value
@@ -95,7 +95,8 @@ def _read(source: Any) -> tuple[pd.Index, pd.DataFrame, bool]:
 
 
 def _needs_json(column: pd.Series) -> bool:
-    """Arrow refuses mixed values, turns lists into arrays, and gives all dicts the same keys."""
+    """Whether Arrow would change a column: it refuses mixed values, turns lists into arrays, and
+    gives all dicts the same keys."""
     if column.dtype == object:
         kinds = set(map(type, column))
         if kinds != {str} and kinds & {str, int, float, bool, list, tuple, dict}:
@@ -107,7 +108,7 @@ def _needs_json(column: pd.Series) -> bool:
 
 
 def _cells(column: pd.Series) -> list[Any]:
-    """JSON takes few types as a dict's keys."""
+    """A column's values, with strings as the keys of dicts, since JSON takes few other types."""
 
     def keyed(value: Any) -> Any:
         if isinstance(value, dict):

@@ -61,7 +61,7 @@ def reading(array: np.ndarray) -> str:
 
 
 def is_picture(value: Any) -> bool:
-    """An image of Pillow's, or a figure of matplotlib's, seaborn's grids and Axes included."""
+    """Whether the value is a Pillow image, or a figure, Axes or seaborn grid of matplotlib's."""
     return hasattr(type(value), "getbands") or _figure(value) is not None
 
 
@@ -98,7 +98,7 @@ def _as_array(image: Any) -> Any:
 
 
 def is_mask(array: np.ndarray) -> bool:
-    """Whether it holds class numbers, which as shades of grey would all be black."""
+    """Whether an image holds class numbers, which as shades of grey would all be black."""
     if array.dtype.kind not in "iu" or _as_batch(array).shape[3] != 1:
         return False
     return bool(1 < array.max(where=array != _UNLABELLED, initial=0) < _CLASSES)
@@ -126,7 +126,7 @@ def pixels(array: np.ndarray) -> np.ndarray:
 
 
 def _as_batch(array: np.ndarray) -> np.ndarray:
-    """`[N, H, W, C]`. `[4, H, W]` is four grey pictures, unless the last is mostly opaque."""
+    """An image as `[N, H, W, C]`. `[4, H, W]` is RGBA only if its alpha is mostly opaque."""
     if array.ndim == 2:
         array = array[None, ..., None]
     elif array.ndim == 3:
@@ -137,7 +137,7 @@ def _as_batch(array: np.ndarray) -> np.ndarray:
 
 
 def _class_colours() -> np.ndarray:
-    """Class 0 is black, and unlabelled pixels are white. Neighbouring classes get distant hues."""
+    """A mask's palette: black for 0, white for unlabelled, and distant hues for neighbours."""
     hues = (colorsys.hsv_to_rgb(i * 0.382 % 1, 0.75, 1 - 0.2 * (i % 3)) for i in range(1, 255))
     return np.rint(255 * np.array([(0, 0, 0), *hues, (1, 1, 1)])).astype(np.uint8)
 

@@ -166,7 +166,7 @@ def _process_start(pid: Any) -> float | None:
 
 
 def escape(value: Any) -> Any:
-    """JSON has no NaN or infinity: write {"$float": "nan"}, and double the $ of users' keys."""
+    """A value for JSON, which has no NaN: that becomes {"$float": "nan"}, and a key's $ doubles."""
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": repr(value)}
     if isinstance(value, dict):

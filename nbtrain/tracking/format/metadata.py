@@ -26,7 +26,7 @@ ORBAX_FILES = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
-    """The fields with a default are missing from the first release's checkpoints."""
+    """A checkpoint's metadata. The first release did not write the fields with a default."""
 
     step: int
     epoch: int
@@ -71,7 +71,7 @@ def loads(data: bytes | None, where: object) -> Metadata | None:
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """Of each file under `folder`, by its relative path."""
+    """The checksum of each file under `folder`, by its relative path."""
     found = {}
     for path in sorted(folder.rglob("*")):
         if path.is_file():

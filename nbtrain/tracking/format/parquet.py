@@ -63,7 +63,7 @@ class Writer:
         self._numbers, self._encoded = _RowGroup(), _RowGroup()
 
     def add_numbers(self, record: Record) -> None:
-        """Scalars in the order of their steps, which float64 holds exactly."""
+        """Add scalars in the order of their steps, which float64 must hold exactly."""
         for start in range(0, len(record.steps), _PIECE_ROWS):
             part = record.where(slice(start, start + _PIECE_ROWS))
             data = records.as_floats(part.values).tobytes()
@@ -144,7 +144,7 @@ class Footer:
             raise ValueError(f"{name} is damaged.") from error
 
     def load(self, file: BinaryIO, piece: Piece) -> Record | None:
-        """None if it is damaged."""
+        """The record in a piece, or None if it is damaged."""
         try:
             return self._load(file, piece)
         except MemoryError:

@@ -58,7 +58,7 @@ _LIST_FIELDS = {1: "float_val", 2: "double_val", 9: "int64_val", 10: "bool_val"}
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """`values[i]` belongs to `steps[i]`. Text, and ints past 64 bits, are arrays of objects."""
+    """One key's values: `values[i]` belongs to `steps[i]`. Text and huge ints are objects."""
 
     kind: str
     key: str
@@ -69,7 +69,7 @@ class Record:
         return Record(self.kind, self.key, self.steps[chosen], self.values[chosen])
 
     def in_order(self) -> Record:
-        """Each step once, ascending. Of the values at one step, the last one written counts."""
+        """The record with each step once, ascending. The last value written at a step counts."""
         if (self.steps[1:] > self.steps[:-1]).all():
             return self
         _, from_end = np.unique(self.steps[::-1], return_index=True)
@@ -112,7 +112,7 @@ def as_floats(values: np.ndarray) -> np.ndarray:
 
 
 def nbytes(values: np.ndarray) -> int:
-    """About what they take when stored."""
+    """About how many bytes the values take when stored."""
     texts = values.flat if values.dtype.kind == "O" else ()
     return int(values.nbytes) + sum(len(text) for text in texts if isinstance(text, str))
 
@@ -131,7 +131,7 @@ def dtype_named(name: str) -> np.dtype:
 
 
 def widen(values: np.ndarray) -> np.ndarray:
-    """bfloat16, float8 and int4 as float32, which holds them exactly. Others as they are."""
+    """The values with bfloat16, float8 and int4 as float32, which holds them exactly."""
     return values.astype(np.float32) if values.dtype.type.__module__ == "ml_dtypes" else values
 
 

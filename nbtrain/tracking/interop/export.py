@@ -11,7 +11,7 @@ from nbtrain.tracking.storage import locations
 
 
 def writer_for(location: str) -> Callable[[pd.DataFrame], None]:
-    """Checks the file's name before any run is read."""
+    """A function that writes a table there. The name is checked now, before any run is read."""
     write = {".csv": _csv, ".parquet": _parquet}.get(Path(location).suffix.lower())
     if write is None:
         raise ValueError(f"Cannot tell the format of {location}. End its name in .csv or .parquet.")
@@ -32,7 +32,7 @@ def _csv(table: pd.DataFrame, path: Path) -> None:
 
 def _parquet(table: pd.DataFrame, path: Path) -> None:
     def column(values: pd.Series) -> Any:
-        """Parquet has no column of mixed numbers: large ints with gaps become nullable ones."""
+        """A column that Parquet takes. It mixes no numbers, so large ints become nullable ones."""
         if values.dtype != object or values.name == "run":
             return values
         known = values.dropna()
@@ -45,7 +45,7 @@ def _parquet(table: pd.DataFrame, path: Path) -> None:
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+    """The text with an apostrophe before each formula, which a spreadsheet would otherwise run.
 
     Where the separator is a semicolon or a tab, a cell also starts after one of these.
     """

@@ -33,7 +33,8 @@ _OLD_KINDS = {"simple_value": records.SCALAR, "histo": records.HISTOGRAM, "image
 
 
 class ForeignReader(Reader):
-    """An entry is a `Record` of scalars, or the place of a larger value, which is read on demand.
+    """Reads another tool's TensorBoard files. An entry is a `Record` of scalars, or the place of a
+    larger value, which is read on demand.
 
     A file that goes back to an earlier step erases nothing: Lightning's test pass does that.
     """
@@ -156,7 +157,8 @@ class ForeignReader(Reader):
 
 
 def _may_be_open(path: str) -> bool:
-    """A file's name has its writer's host, and except for tensorboardX's its process id too."""
+    """Whether a file's writer may live. The name has its host, and mostly its process id:
+    tensorboardX leaves that out."""
     import psutil
 
     host = re.escape(socket.gethostname())

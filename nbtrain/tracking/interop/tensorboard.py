@@ -81,7 +81,7 @@ class Encoder:
         return _BUCKETS_PER_DOUBLING // (4 if len(self._counts) > _MANY_KEYS else 1)
 
     def _whole_buckets(self, record: Record) -> bytes:
-        """Values wait until they fill a bucket, so that slow runs are thinned as fast ones are."""
+        """The frames of the buckets that are full. Waiting thins slow runs as it does fast ones."""
         name = record.kind, record.key
         count, parts = self._waiting.pop(name, (0, []))
         count, seen, buckets = count + len(record.steps), self._counts[name], self._buckets()
@@ -123,7 +123,7 @@ class Encoder:
 
 
 def _is_round(number: int) -> bool:
-    """True of the first eight, and then of four in each doubling."""
+    """Whether a number is among the first eight, or the four of each later doubling."""
     return number % (1 << max(0, number.bit_length() - 3)) == 0
 
 
@@ -174,7 +174,7 @@ def _scalars(tag: str, steps: np.ndarray, values: np.ndarray) -> bytes:
 
 
 def _event(record: Record, index: int, pictured: bool, copied: bool) -> Any:
-    """Of a value that is not `copied` there is at most a histogram."""
+    """The event for one value. If it is not `copied`, that holds at most a histogram."""
     event = protos.Event(wall_time=time.time(), step=int(record.steps[index]))
     key, array = record.key, record.values[index, ...]
     if record.kind == PROTO:

@@ -15,7 +15,8 @@ from nbtrain.tracking.write.folder_writer import FolderWriter
 
 
 class Amendment:
-    """The run keeps its status. Each change holds the folder's lock, so processes take turns."""
+    """Changes a run that has ended, which keeps its status. Each change holds the folder's lock, so
+    processes take turns."""
 
     def __init__(self, source: RunSource) -> None:
         self._source = source
@@ -61,7 +62,7 @@ class Amendment:
         source.rename(None)
 
     def _check_no_curve_ends(self, values: Mapping[str, Any], writer: FolderWriter) -> None:
-        """A loop's cell that is run again would overwrite its last step, over and over."""
+        """Refuse to overwrite a curve's last step, as a loop's cell would if it were run again."""
         last, name = writer.last_step(), self._source.known.base_name
         for key in (key for key in values if writer.last_step(key) == last):
             series = self._source.reader().series(records.SCALAR, key, keep=False)

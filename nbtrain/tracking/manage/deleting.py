@@ -22,7 +22,7 @@ _UNLISTED_STATE = re.compile(r"frozen-[-\d]+|\.(probe|\d+|frozen-[-\d]+)\.(old|n
 
 
 def delete(source: RunSource) -> list[str]:
-    """Returns what stays in its folder. run.json goes last, so a delete can be tried again."""
+    """Delete a run, and return what stays. run.json goes last, so that it can be tried again."""
     folder = source.folder
     with folder.exclusively():
         source.check_idle("deleted")
@@ -52,7 +52,7 @@ def _files(folder: Folder, profiles: list[str]) -> Iterator[str]:
 
 
 def _records(folder: Folder, written: dict[str, int]) -> Iterator[str]:
-    """Those that run.json lists, and those whose contents show that they are a run's."""
+    """The files in data/ that run.json lists, or whose contents show that they are a run's."""
     entries = _entries(folder, "data")
     for file in data_files.listed(folder):
         name = file.name.removeprefix("data/")
@@ -61,7 +61,7 @@ def _records(folder: Folder, written: dict[str, int]) -> Iterator[str]:
 
 
 def _checkpoints(folder: Folder) -> Iterator[str]:
-    """Without nbtrain.json, a step's folder may be another program's."""
+    """The checkpoints' files. A step's folder without nbtrain.json may be another program's."""
     for name in _entries(folder, "state"):
         inside = _entries(folder, f"state/{name}")
         if _UNLISTED_STATE.fullmatch(name) or (name.isdecimal() and metadata.FILE in inside):
@@ -70,7 +70,7 @@ def _checkpoints(folder: Folder) -> Iterator[str]:
 
 
 def _entries(folder: Folder, under: str) -> dict[str, int | None]:
-    """A link is somebody else's, and so is all behind it."""
+    """A listing without links. A link is somebody else's, and so is all behind it."""
     if under and os.path.islink(folder.path(under)):
         return {}
     found = folder.listing(under).items()

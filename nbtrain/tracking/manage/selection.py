@@ -38,7 +38,7 @@ def test(name: str | None, tag: Any, status: Any, config: Any) -> Callable[[RunS
 
 
 def _meets(stored: Any, wanted: Any) -> bool:
-    """A function is a test, unless it is the setting itself, as an activation is."""
+    """Whether a setting is as wanted. A function is a test, unless it is the setting itself."""
     if stored == plain_config({"setting": wanted})["setting"]:
         return True
     if not callable(wanted) or isinstance(wanted, type):

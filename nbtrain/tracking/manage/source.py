@@ -25,7 +25,7 @@ _LACKS = {
 
 
 class RunSource:
-    """It loads the reader, and numpy with it, only when records are needed: listing stays quick."""
+    """An opened run. It loads a reader, and numpy, only for records: listing stays quick."""
 
     def __init__(
         self, folder: Folder, manifest: Manifest, writer: FolderWriter | None = None
@@ -57,7 +57,7 @@ class RunSource:
 
     @property
     def name(self) -> str:
-        """A writer in this process learns of a new one at once."""
+        """The run's name, which is new at once after a rename in this process."""
         return self._name or (self.writer.manifest() if self.writer else self.known).name
 
     def rename(self, name: str | None) -> None:
@@ -86,7 +86,7 @@ class RunSource:
         return manifest
 
     def check_idle(self, what: str) -> Manifest:
-        """The same, if nbtrain may change it now."""
+        """The manifest, if this is still the run that was opened, and nbtrain may change it now."""
         if self.known.source == "tensorboard":
             raise ValueError(f"{self.known.name!r} is another tool's, so it cannot be {what} here.")
         if (manifest := self.check_same()).status == "running":
@@ -131,7 +131,7 @@ class RunSource:
         return self._reader
 
     def whole_reader(self) -> Reader:
-        """As `reader`, with the steps that a rewind drops once training goes on."""
+        """A reader that also has the steps that a rewind drops once training goes on."""
         from nbtrain.tracking.read.record_reader import RecordReader
 
         reader = self.reader()
@@ -176,7 +176,7 @@ class RunSource:
         return self.folder.is_shared or bool(registry.writers_of(self.folder))
 
     def request_stop(self) -> bool:
-        """False if the request cannot reach a fit."""
+        """Ask the run's fit to stop. False if the request cannot reach one."""
         try:
             self.send(orders.Order.new(orders.STOP))
         except ValueError:

@@ -22,7 +22,7 @@ class Marks(NamedTuple):
 
 
 class TagList(list[str]):
-    """A change in place would be lost, so it is refused. `+=` works, since that assigns."""
+    """Tags that refuse a change in place, which would be lost. `+=` assigns, and works."""
 
     def __iadd__(self, more: Iterable[str]) -> list[str]:  # type: ignore[override, misc]
         return [*self, *checked_tags(more)]
@@ -60,7 +60,7 @@ def change(folder: Folder, changed: Callable[[Marks], Marks]) -> Marks:
 
 
 def checked_tags(tags: Any) -> tuple[str, ...]:
-    """Each once. A string is one tag."""
+    """The tags without repeats, if all are valid. A string is one tag."""
     listed = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
     for tag in listed:
         is_short = isinstance(tag, str) and 0 < len(tag.strip()) <= _MAX_TAG_LENGTH

@@ -85,7 +85,7 @@ def read(folder: Folder) -> Manifest | None:
 
 
 def _has_records(folder: Folder, files: list[data_files.DataFile]) -> bool:
-    """A run's numbers start low, so a few files tell, however many a data set has."""
+    """Whether data/ holds records. A run's numbers start low, so the first few files tell."""
     from nbtrain.tracking.read.record_reader import is_ours  # listing runs does without numpy
 
     return any(is_ours(folder, file) for file in files[:3])
@@ -103,7 +103,7 @@ def event_files(folder: Folder) -> dict[str, int]:
 
 
 def _is_ours(folder: Folder) -> bool:
-    """A run or a sweep may have any name."""
+    """Whether the folder is a run or a sweep, either of which may have any name."""
     try:
         return any(folder.read(file) is not None for file in (manifests.FILE, "sweep.json"))
     except OSError:

@@ -17,7 +17,7 @@ _SEED = re.compile(r"(^|[._ /-])(seeds?|rng|random_state)($|[._ /-])", re.IGNORE
 
 
 def differing(configs: Sequence[dict[str, Any]]) -> list[str]:
-    """Of flat configs, the keys that do not have one value in all."""
+    """The keys that do not have one value in all of these flat configs."""
     keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if len({repr(config.get(key, ...)) for config in configs}) > 1]
 

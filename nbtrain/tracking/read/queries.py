@@ -44,7 +44,7 @@ def check_known(reader: Reader, key: str) -> None:
 
 
 def curve(reader: Reader, key: str) -> pd.Series:
-    """As floats. It is empty if the run has no such metric."""
+    """A metric as floats by step. It is empty if the run has no such metric."""
     series = reader.series(records.SCALAR, key, keep=False)
     return pd.Series(series and records.as_floats(series.values), series and series.steps, float)
 

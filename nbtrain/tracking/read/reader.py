@@ -56,7 +56,7 @@ class Reader:
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[Self]:
-        """Inside, all queries see one state of the run, whatever its writer does to the files."""
+        """Hold one state of the run for all queries inside, whatever its writer does meanwhile."""
         with self._lock:
             yield self
 
@@ -75,7 +75,7 @@ class Reader:
             return known
 
     def around(self, kind: str, key: str, first: float, last: float) -> Record | None:
-        """At least the numbers at those steps and the next on each side. Nothing is kept."""
+        """The numbers at those steps and the next on each side, and maybe more. Nothing is kept."""
         return self.series(kind, key, keep=False)
 
     def notes(self, key: str) -> dict[int, Any]:
@@ -83,7 +83,7 @@ class Reader:
         return dict(zip(found.steps.tolist(), found.values, strict=True)) if found else {}
 
     def outline(self, kind: str, key: str) -> dict[int, tuple[Any, tuple[int, ...], str]]:
-        """For each step of a tensor: where it is, its shape and its dtype."""
+        """A tensor's place, shape and dtype at each of its steps."""
         with self.pinned():
             entries = self._index.get((kind, key), [])
             done, known = self._outlines.get((kind, key), (0, {}))
@@ -174,7 +174,7 @@ class Reader:
         return found
 
     def _reach(self, entry: Any) -> float:
-        """No step that counts in this entry is later."""
+        """An upper bound on the steps that count in this entry."""
         return np.inf
 
     def forget(self) -> None:

@@ -35,7 +35,7 @@ class Frame(NamedTuple):
 
 
 class RecordReader(Reader):
-    """An entry is a `Frame`, or a `Piece` of a Parquet file.
+    """Reads a run that nbtrain has written. An entry is a `Frame`, or a `Piece` of a Parquet file.
 
     A `whole` one has the steps that a resume or a restore has dropped, until training goes on.
     """
@@ -55,7 +55,7 @@ class RecordReader(Reader):
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[Self]:
-        """An open file can still be read when a compaction has removed it."""
+        """Hold the newest files open, so that they can be read after a compaction removes them."""
         with self._lock, contextlib.ExitStack() as stack:
             if self._open is None:
                 opened = self._open_newest(stack)
@@ -76,7 +76,7 @@ class RecordReader(Reader):
         return super().can_go_on(cursor) and all(map(only_went_on, self._merged_since(cursor)))
 
     def since(self, cursor: Cursor, kinds: Container[str]) -> Iterator[Record]:
-        """The first keys together, in about the order of their steps. Then key after key."""
+        """The new records: the first keys together, about by step, and then key after key."""
         merged, last_steps = {file.name for file in self._merged_since(cursor)}, cursor.last_steps
         new: list[Frame | Piece] = []
         for name, entries in self._entries.items():
@@ -134,8 +134,8 @@ class RecordReader(Reader):
                     raise
 
     def _scan(self) -> None:
-        """A listing that falls into a compaction can lack both the old files and the new one.
-        So after any change, it counts only if the next has the same names."""
+        """Index the files. A listing that falls into a compaction can lack both the old files and
+        the new one, so after any change it counts only if the next has the same names."""
         files = self._list()
         while True:
             changed = _names(files) != _names(self._files)
@@ -256,7 +256,7 @@ class RecordReader(Reader):
 
 
 def warn_of_lost_records(folder: Folder, manifest: Manifest) -> None:
-    """Of those that were written and are gone. To a reader they look like a kill's tail."""
+    """Warn of records that were written and are gone. To a reader they look like a kill's tail."""
     sizes, may_be_torn = manifest.sizes, manifest.current_status() == "crashed"
     files = data_files.counting(data_files.listed(folder, sizes))
     lost = [file for file in files if data_files.is_cut(file, sizes)]
@@ -280,7 +280,7 @@ def _markers(files: list[DataFile]) -> list[str]:
 
 
 def _interleaved(entries: list[Frame | Piece]) -> list[Frame | Piece]:
-    """A Parquet file holds key after key. Here the numbers are by step, ahead of the rest."""
+    """A Parquet file's entries, which lie key after key, with the numbers first and by step."""
     numbers = (records.SCALAR, records.REPLICAS)
     reached: dict[tuple[str, str], int] = {}
 
@@ -310,14 +310,14 @@ class Merging(RecordReader):
             yield ((entry.file, record) for entry, record in self._load(entries))
 
     def refresh(self) -> None:
-        """Its files stay the same."""
+        """Do nothing, since the files to merge stay the same."""
 
     def _report_damage(self, name: str) -> None:
         raise Damaged(name)
 
 
 class Damaged(Exception):
-    """Its argument is the file's name."""
+    """A file cannot be merged. The argument is its name."""
 
 
 def is_ours(folder: Folder, file: DataFile) -> bool:

@@ -10,7 +10,7 @@ _NEW_JUMP = 10
 
 
 class SpikeFinder:
-    """The values come in blocks, and each is judged by the one before it; the first by itself.
+    """Finds spikes block by block. Each block is judged by the one before it; the first by itself.
 
     A spike lies above that block's median by six times the distance from the median to the ninth
     decile. Of a series of such steps only the first is a spike, and any that jumps tenfold again.
@@ -33,7 +33,7 @@ class SpikeFinder:
         self._tail = steps, values
 
     def spikes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Their steps and values: those that are not finite in their order, then the largest."""
+        """The spikes' steps and values: first those that are not finite, then the largest."""
         return self._with(*self._tail)
 
     def _with(self, steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

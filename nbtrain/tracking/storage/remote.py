@@ -114,7 +114,7 @@ class RemoteFolder(Folder):
         self._seen |= {"": {}, "data": {}, "state": {}}
 
     def check_reachable(self) -> None:
-        """Asked for a folder, S3 would make the bucket, and so a typing error a new one."""
+        """Raise if the bucket is missing. S3 would make it, and so a typing error a new one."""
         top = self._base.lstrip("/").partition("/")[0]
         bucket = self._base[: self._base.index(top) + len(top)]
         made_on_demand = "memory://" in self.location
@@ -200,7 +200,7 @@ class RemoteFolder(Folder):
         self.copy_published(name, name, other)
 
     def sync(self, name: str) -> None:
-        """The local copy does not outlast the process. The uploader keeps the order."""
+        """Do nothing: the local copy does not outlast the process, and uploads keep the order."""
 
     def publish(self, name: str, source: Path) -> None:
         self._fs.makedirs(posixpath.dirname(self._path(name)), exist_ok=True)
@@ -245,7 +245,7 @@ class DriveFolder(RemoteFolder):
     path, mounted_path, line_to_move = Folder.path, Folder.mounted_path, Folder.line_to_move
 
     def check_reachable(self) -> None:
-        """Without the mount, the same path would be made on a disk that goes with the machine."""
+        """Raise if Drive is not mounted, as the files would then be lost with the machine."""
         mount, path = drive_mount(self.location), Path(self.location).resolve()
         assert mount is not None
         mounted = any(os.path.ismount(p) for p in (path, *path.parents) if p.is_relative_to(mount))
@@ -265,13 +265,13 @@ class DriveFolder(RemoteFolder):
             shutil.copyfile(source, draft)
 
     def publish_grown(self, name: str, data: bytes) -> None:
-        """TensorBoard keeps a file open, and would not see one that took its place."""
+        """Append to the file. TensorBoard keeps it open, and would not see one in its place."""
         self.check_reachable()
         with open(Path(self.location, name), "ab") as file:
             file.write(data[file.tell() :])
 
     def unpublish(self, name: str) -> None:
-        """Drive moves a deleted file to its trash, where it still takes up the quota."""
+        """Empty the files and then delete them, since Drive's trash still takes up the quota."""
         for file in self._files(name):
             if not os.path.islink(self._path(file)):
                 os.truncate(self._path(file), 0)

@@ -77,8 +77,8 @@ def plan(files: list[Candidate]) -> slice | None:
 
 
 class Compactor:
-    """Works beside the run's writer, whose lock it takes only to look at the files and to swap
-    them. `is_taken` tells whether the run has another writer by now."""
+    """Merges a run's closed files beside its writer, whose lock it takes only to look at the files
+    and to swap them. `is_taken` tells whether the run has another writer by now."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Compactor:
             self._thread.join()
 
     def run(self) -> None:
-        """On a full disk the records stay as they are, and count as before."""
+        """Merge all that is due. On a full disk the records stay as they are."""
         with self._working, contextlib.suppress(OSError):
             while self._merge_next():
                 pass
@@ -157,7 +157,8 @@ class Compactor:
         return Candidate(file, nbytes, max((piece.last for piece in pieces), default=-1))
 
     def _remove_replaced(self, closed: list[DataFile], files: list[Candidate]) -> None:
-        """Also what a killed writer has left, or Windows kept while a reader had it open."""
+        """Remove the files that a merge has replaced, even those that a killed writer has left, or
+        that Windows kept while a reader had them open."""
         sound = [one.file for one in files if one.file.is_parquet and not one.barrier]
         for file in set(closed) - {one.file for one in files}:
             if any(new.first <= file.first and file.last <= new.last for new in sound):
@@ -215,7 +216,7 @@ class _Order:
 
 
 def _add(writer: Writer, found: Iterator[Record]) -> None:
-    """One key's records."""
+    """Write one key's records."""
     if (first := next(found, None)) is None:
         return
     rest: Iterable[Record] = itertools.chain([first], found)
@@ -228,7 +229,7 @@ def _add(writer: Writer, found: Iterator[Record]) -> None:
 
 
 def _joined(found: Iterable[Record]) -> Iterator[Record]:
-    """Small neighbours of one form become one record. Their order and their repeats stay."""
+    """The records, with small neighbours of one form joined. Their order and repeats stay."""
 
     def form(record: Record) -> object:
         values = record.values

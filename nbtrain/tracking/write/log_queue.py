@@ -25,9 +25,9 @@ _DTYPES: dict[Any, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
 
 
 class LogQueue:
-    """An item is a kind, a key, a step and its value; or a range of steps and an array of values.
+    """Holds logged values until they become records. Any thread may add, and one collects.
 
-    Any thread may add. One thread at a time collects.
+    An item is a kind, a key, a step and its value; or a range of steps and an array of values.
     """
 
     def __init__(self, keys: set[str]) -> None:
@@ -49,7 +49,7 @@ class LogQueue:
         self._array_bytes += getattr(values, "nbytes", 0)
 
     def log_numbers(self, values: Mapping[Any, Any], step: int) -> bool:
-        """All at once, if they are plain numbers under known keys."""
+        """Queue all values at once if they are plain numbers under known keys. Otherwise False."""
         items = [
             (records.SCALAR, key, step, value)
             for key, value in values.items()
@@ -95,13 +95,13 @@ class LogQueue:
             )
 
     def label(self, key: str, labels: Any, step: int) -> None:
-        """They hold from this step on."""
+        """Note the labels of a tensor's axes, which hold from this step on."""
         if (labels := labels or ()) != self._labels.get(key, ()):
             self._labels[key] = labels
             self.add(records.NOTE, annotations.LABELS + key, step, json.dumps(labels))
 
     def forget_labels(self) -> None:
-        """A rewind may have dropped their notes."""
+        """Have all labels noted again, since a rewind may have dropped their notes."""
         self._labels = dict.fromkeys(self._labels)
 
     def peek(self, *, wait: bool) -> tuple[list[Record], int]:
@@ -244,7 +244,7 @@ def _distinct_shards(array: Any) -> list[Any]:
 
 
 def _lies_elsewhere(value: Any) -> bool:
-    """Whether it is a JAX array of which only other processes hold some part."""
+    """Whether the value is a JAX array of which only other processes hold some part."""
     if not is_instance(value, "jax.Array") or is_instance(value, "jax.Tracer"):
         return False
     local = value.is_fully_addressable
@@ -270,7 +270,7 @@ def _copy(source: Any) -> np.ndarray | _OnDevice | None:
 
 
 def _is_summary(value: Any) -> bool:
-    """TensorFlow, TensorBoard and tensorboardX each have their own class for it."""
+    """Whether it is a Summary proto. TensorFlow, TensorBoard and tensorboardX each have a class."""
     return getattr(getattr(value, "DESCRIPTOR", None), "name", None) == "Summary"
 
 

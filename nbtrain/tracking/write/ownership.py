@@ -46,7 +46,7 @@ def check_free(folder: Folder) -> Manifest:
 
 
 def is_known(manifest: Manifest, config: dict[str, Any]) -> bool:
-    """Whether it is the run's config, as it is or as it was before any `Trainer.update`."""
+    """Whether `config` is the run's, as it is now or as it was before any `Trainer.update`."""
     known = (one for one in (manifest.config, manifest.first_config) if one is not None)
     return any(not differences(one, config) for one in known)
 

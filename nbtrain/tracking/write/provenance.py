@@ -13,7 +13,7 @@ _held: list[dict[str, Any] | None] = []
 
 
 def collect(devices: list[str]) -> dict[str, Any]:
-    """Versions are those of the packages that this process has imported."""
+    """A new run's provenance. The versions are those of the packages that are imported."""
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES}
     return {
         "python": platform.python_version(),
@@ -26,7 +26,7 @@ def collect(devices: list[str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def collected_once() -> Iterator[None]:
-    """For many runs in a row: asking git takes longer than a small model's training."""
+    """Ask git once for all runs made inside: it takes longer than a small model's training."""
     _held.append(_git())
     try:
         yield
@@ -35,7 +35,7 @@ def collected_once() -> Iterator[None]:
 
 
 def _devices_in_use() -> list[str]:
-    """Never starts a backend: asking would take the accelerator from the user's own setup."""
+    """The kinds of the devices in use. Starting a backend would take the user's accelerator."""
     # Another thread may be importing either, so a module that is listed may still lack any name.
     cuda, bridge = sys.modules.get("torch.cuda"), sys.modules.get("jax._src.xla_bridge")
     if cuda and getattr(cuda, "is_initialized", bool)():

@@ -136,7 +136,7 @@ class Uploader:
         return any(lane.failing for lane in self._lanes)
 
     def nudge(self) -> None:
-        """There is something new: publish it within the period."""
+        """Publish what is new, within the period."""
         for lane in self._lanes:
             lane.ask(PERIOD)
 
@@ -288,7 +288,7 @@ class _Lane:
                     self.working = True
 
     def ask_now(self) -> threading.Event:
-        """The event is set once a job that starts after this call has succeeded."""
+        """Run the job now. The event is set once a job that starts after this call succeeds."""
         with self._changed:
             self.waiters.append(done := threading.Event())
             self.ask(0)

@@ -36,7 +36,7 @@ def flat(values: Mapping[Any, Any], depth: int = 0) -> Mapping[Any, Any]:
 
 
 def is_table(value: Any) -> bool:
-    """A DataFrame, as of pandas, Polars or Arrow; or a column or some rows that are not numbers."""
+    """Whether the value is a frame of pandas, Polars or Arrow, or a column or rows with text."""
     import numpy as np  # listing runs does without it
 
     if is_instance(value, "pandas.DataFrame") or is_instance(value, "pandas.Series"):
@@ -49,7 +49,7 @@ def is_table(value: Any) -> bool:
 
 
 def labels_of(value: Any) -> list[tuple[str, list[str]]]:
-    """A Series of numbers is a tensor, whose index names its entries."""
+    """The labels of a Series of numbers, which is a tensor whose index names its entries."""
     if not is_instance(value, "pandas.Series") or len(value) > _MAX_LABELS:
         return []
     return [(str(value.index.name or ""), list(map(str, value.index)))]

@@ -17,7 +17,7 @@ class Author(Protocol):
     def merge_config(self, config: dict[str, Any]) -> None: ...
     def finish(self, status: str) -> None: ...
     def rest(self, status: str) -> None:
-        """As `finish`, but a further `log` goes on."""
+        """End the run as `finish` does, but let a further `log` go on with it."""
 
 
 def status_after(error: type[BaseException] | None) -> str:
@@ -25,7 +25,8 @@ def status_after(error: type[BaseException] | None) -> str:
 
 
 class RunWriter:
-    """This form does nothing, as suits all processes but the first. `FolderWriter` writes."""
+    """The operations on a run that is being written. This base class does nothing, as suits all
+    processes but the first. `FolderWriter` writes."""
 
     status = ""
     rewound_to: int | None = None  # the step of a rewind that can still be undone
@@ -34,10 +35,10 @@ class RunWriter:
         """Mark the run as running, which keeps other writers out until `release`."""
 
     def acknowledge(self, receipt: dict[str, Any]) -> None:
-        """An order was applied, or could not be."""
+        """Record that an order was applied, or could not be."""
 
     def go_on(self) -> None:
-        """Call before the first new step is added. It makes a rewind final."""
+        """Make a rewind final. Call it before the first new step is added."""
 
     def release(self, status: str) -> None:
         """End the run. One that had ended before, and has failed to go on, stays what it was."""
@@ -49,7 +50,7 @@ class RunWriter:
         """Queue a value, or an array of one for each step, that nobody will change."""
 
     def keep_up(self) -> None:
-        """Call after adding. It holds back a loop that outruns the disk, and raises warnings."""
+        """Hold back a loop that outruns the disk, and raise warnings. Call it after adding."""
 
     def report(self, **figures: Any) -> None:
         """Set the run's `step`, or fields of its `Progress`."""
@@ -58,25 +59,25 @@ class RunWriter:
         return Progress()
 
     def note_checkpoint(self, step: int) -> None:
-        """A checkpoint is whole, and due for upload."""
+        """Record that a checkpoint is whole, and due for upload."""
 
     def label(self, key: str, labels: Any, step: int) -> None:
-        """These are the `labels` of the `Tensor` that is stored under this key, from `step` on."""
+        """Record the `labels` of the `Tensor` that is stored under this key, from `step` on."""
 
     def note_changes(self, step: int, made: Sequence[tuple[str, Any]]) -> None:
-        """These are the changes after `step`, and no step has been made with them yet."""
+        """Keep the changes after `step` in the manifest, as no step is made with them yet."""
 
     def add_changes(self, step: int, made: Sequence[tuple[str, Any]]) -> None:
-        """These are the changes after `step`, and the next step has been made."""
+        """Record the changes after `step` for good, once the next step has been made."""
 
     def add_skips(self, steps: Mapping[int, str]) -> None:
-        """These steps have made no update: for each, why."""
+        """Record the steps that have made no update, each with its reason."""
 
     def set_fields(self, **fields: Any) -> None:
         """Set fields of the manifest."""
 
     def inherit(self, parent: dict[str, Any], history: Iterable[Record]) -> None:
-        """The run is a fork, and these are its parent's records up to there."""
+        """Make the run a fork, which begins with its parent's records up to there."""
 
     def merge_config(self, config: dict[str, Any]) -> None: ...
 

@@ -32,8 +32,8 @@ def write(folder: str, steps: int) -> None:
             run.log(dict(zip(KEYS, rng.random(len(KEYS)).tolist(), strict=True)), step=step)
             if step > steps - SINGLE_WRITES or step % 100 == 0:
                 writer.flush()
-                writer._compactor.wait()  # as it keeps up with a run of any real speed
-        with writer._writing:
+                writer._files.compactor.wait()  # as it keeps up with a run of any real speed
+        with writer._files.lock:
             shutil.copytree(run.path, f"{folder}/wide")
 
 

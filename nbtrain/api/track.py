@@ -54,7 +54,7 @@ def track(
     root.check_reachable()
     folder = catalog.newest(root, name, "track") if resume else None
     if folder is None:
-        environment.notice_if_ephemeral(root.location)
+        environment.notice_if_ephemeral(root)
         writer = FolderWriter(*ownership.new_run(root, name, settings, "track", []))
     else:
         own = [one for one in _unfinished if one.writer.folder.location == folder.location]

@@ -1,7 +1,6 @@
 """`fit(profile=(first, last))`: a trace of those steps by JAX's profiler, in the run's folder."""
 
 import contextlib
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,6 @@ from nbtrain.engine.execute.clock import PROFILING
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.tracking.format.manifest import PROFILES
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 
 _MAX_STEPS = 1000
 
@@ -81,19 +79,12 @@ class Profiler:
         with self._at_rest("saved"), self._cleanup:
             jax.profiler.stop_trace()
             for path in Path(self._draft).glob(f"{PROFILES}/*/*"):
-                self._keep(path, folder)
+                self._run.publish(f"{folder}/{path.name}", path)
             if hosts.is_first():
                 notice(
                     f"steps {first:,} to {last:,} are profiled in {self._run.path(folder)}. "
                     "XProf opens the run's folder, and Perfetto the .trace.json.gz."
                 )
-
-    def _keep(self, path: Path, folder: str) -> None:
-        if isinstance(self._run, RemoteFolder):
-            self._run.publish(f"{folder}/{path.name}", path)
-        else:
-            (self._run.local / folder).mkdir(parents=True, exist_ok=True)
-            shutil.move(path, self._run.local / folder / path.name)
 
     @contextlib.contextmanager
     def _at_rest(self, done: str) -> Iterator[None]:

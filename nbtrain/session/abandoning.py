@@ -57,6 +57,7 @@ def go_on(writer: FolderWriter) -> None:
         # A killed writer's upload may hold steps, and not yet the status that goes with them.
         has_ended = remembered(run).status not in ("crashed", "created")
         has_ended_later = has_ended and reader.summary()[0] > step
+        has_ended_later |= max(reader.notes(records.ENDED), default=0) > step  # before a crash
         if later or has_ended_later or is_under_way(run):
             aside = _copy(writer, reader, step, later)
             directory.hand_over(later, aside.folder)

@@ -29,7 +29,6 @@ from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage import locations
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 from nbtrain.tracking.write import folder_writer, ownership
 from nbtrain.tracking.write.folder_writer import FolderWriter
 from nbtrain.tracking.write.writer import RunWriter
@@ -55,6 +54,7 @@ class RunHandle:
         self._forced_config: dict[str, Any] | None = None  # until the run takes it
         self._failed_early = self._is_tidy = False
         self._has_hidden_steps = False  # for this fit, which has made no step yet
+        self._has_trained = False  # in this fit
         # The state that the Trainer was built with, from a resume until the next fit. A replay of
         # the first steps may have no other.
         self.given: TrainState | None = None
@@ -135,7 +135,7 @@ class RunHandle:
         """A step is about to be made, so all that came after the Trainer's step is given up."""
         if isinstance(self.writer, FolderWriter):
             abandoning.go_on(self.writer)
-        self._has_hidden_steps = False
+        self._has_hidden_steps, self._has_trained = False, self.writer.status == "running"
 
     def end(self, status: str) -> None:
         """A fit that has made no step leaves a run that was ahead of it as that was."""
@@ -149,6 +149,9 @@ class RunHandle:
             writer.undo_rewind()
             writer.report(**vars(before.progress))
             status = before.status
+        elif self._has_trained and not self.checkpoints.holds(self._live.value):
+            writer.add(records.NOTE, records.ENDED, self._live.value.counts.step, True)
+        self._has_trained = False
         self.note_changes()
         writer.release(status)
 
@@ -227,8 +230,7 @@ class RunHandle:
             ownership.check_there(source.folder)
             if not ownership.is_taken(source.folder, writer.manifest()):
                 return True
-            if isinstance(source.folder, RemoteFolder):  # the local copy would hide the news
-                source.folder.forget(manifests.FILE)
+            source.folder.forget(manifests.FILE)  # a local copy would hide the news
         run = ownership.check_free(source.folder)
         if [run.id, run.revision] not in self._revisions:
             raise ownership.taken_over(run.name)
@@ -267,7 +269,7 @@ class RunHandle:
         return max(self.open().reader().notes(records.CLOCK), default=0) > step
 
     def _create(self) -> str:
-        environment.notice_if_ephemeral(self.spec.root.location)
+        environment.notice_if_ephemeral(self.spec.root)
         kinds = [device.device_kind for device in self._live.mesh.jax_mesh.devices.flat]
         folder, manifest = ownership.new_run(*self.spec, "trainer", kinds)
         self._adopt(RunSource(folder, copy.deepcopy(manifest)))

@@ -18,6 +18,7 @@ from flax import nnx
 
 import nbtrain
 from nbtrain.cli import main
+from nbtrain.tracking.format.orders import Order
 from tests import jobs
 from tests.support import output_of, script
 
@@ -150,7 +151,7 @@ def test_a_stop_ends_all_and_a_resume_goes_on(how, capsys):
 def test_a_member_that_was_stopped_stays_so():
     def stop(trainer):
         if trainer.run.config["lr"] == 0.2:
-            trainer.run._source.request_stop()
+            trainer.run._source.send(Order.new("stop"))
 
     options = {"steps": 9, "resume": True, "callbacks": [nbtrain.Every(4, stop)]}
     for _ in range(2):

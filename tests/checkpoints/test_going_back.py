@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import warnings
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -317,3 +318,21 @@ def test_an_attempt_keeps_its_config_after_a_forced_resume_and_a_restore():
     trainer.restore(2)
     assert trainer.fit(DATA, steps=1).config == {"lr": 2}
     assert nbtrain.runs()["a-abandoned"].config == {"lr": 1}
+
+
+@pytest.mark.parametrize("added", ["a fit", "a value"])
+def test_a_crash_takes_along_nothing_that_training_would_not_compute_again(added):
+    def copy_as_a_kill_leaves_it(trainer):
+        trainer.run._source.writer.flush()
+        shutil.copytree(trainer.run.path, "killed/a")
+        fields = json.loads((path := Path("killed/a/run.json")).read_text())
+        path.write_text(json.dumps(fields | {"status": "crashed"}))
+
+    trainer = line_trainer(name="a")
+    if added == "a fit":
+        trainer.fit(DATA, steps=4, save_every=False).log({"bleu": 3})
+    trainer.fit(DATA, max_steps=6, callbacks=[nbtrain.Every(6, copy_as_a_kill_leaves_it)])
+    if added == "a value":
+        nbtrain.Run("killed/a").log({"bleu": 3})
+    line_trainer(name="a", dir="killed", resume=True).fit(DATA, steps=1)
+    assert nbtrain.runs("killed")["a-abandoned"].summary["bleu"] == 3

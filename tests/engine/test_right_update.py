@@ -336,4 +336,4 @@ def test_weights_in_the_hosts_memory_can_be_watched_debugged_and_explained():
     run = trainer.fit(DATA, steps=3, save_every=False)
     why = trainer.explain(2)
     assert why.exact and why.examples["loss"].mean() == pytest.approx(run.history()["loss"][2])
-    assert trainer.debug(DATA).shape == (8,) and "weights/w" in run.keys()  # noqa: SIM118
+    assert trainer.debug(DATA).shape == (8,) and len(run.tensor("weights/w"))

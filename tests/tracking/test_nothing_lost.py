@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import nbtrain
-from nbtrain.tracking.format import metric_names
+from nbtrain import _metric_names
 from nbtrain.tracking.format.config import flatten, merged
 from nbtrain.tracking.storage.remote import RemoteFolder
 from tests.support import ROOT, files, output_of, script
@@ -169,7 +169,7 @@ def test_which_way_is_better_is_guessed_from_whole_words():
     higher = "preferred_accuracy", "acc@1", "top5Acc", "F1", "mAP", "mean_returns", "mIoU"
     unknown = "interrupts", "accumulated", "glossary_size", "loss/weight"
     for names, expected in (lower, True), (higher, False), (unknown, None):
-        assert {name: metric_names.lower_is_better(name) for name in names} == dict.fromkeys(
+        assert {name: _metric_names.lower_is_better(name) for name in names} == dict.fromkeys(
             names, expected
         )
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from nbtrain._metric_names import is_loss
 from nbtrain.engine.batch_nodes import ColumnOrders, HostColumn, as_given
 from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced
 from nbtrain.engine.state import Latecomers, TrainState
@@ -181,8 +181,7 @@ class CustomStep(Step):
 
     def is_loss(self, name: str) -> bool:
         """Here no metric is known to be the objective, so any with "loss" as a word may be."""
-        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-        return any(word.lower() in ("loss", "losses") for word in words)
+        return is_loss(name)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ class Order(NamedTuple):
 
 
 def outcome(receipt: dict[str, Any]) -> str:
-    """A sentence. labextension/src/controls.ts has these too."""
+    """A sentence. labextension/src/dashboard/controls.ts has these too."""
     if receipt["error"]:
         return f"{receipt['action']} was not applied: {receipt['error']}"
     done = {PAUSE: "Paused", UNPAUSE: "Went on", SAVE: "Saved", EVALUATE: "Evaluated"}

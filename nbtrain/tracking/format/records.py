@@ -33,6 +33,7 @@ KINDS = (*OF_A_HISTORY, WRITE)
 # The keys of notes.
 CLOCK = "seconds"  # in fits
 UNSCHEDULED = "unscheduled"  # an evaluation that ran only because a fit ended
+ENDED = "ended"  # a fit ended here without a checkpoint, or a value was added after a crash
 CHANGES = "changes"
 SKIPS = "skips"
 JOURNAL = "journal"

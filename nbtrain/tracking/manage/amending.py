@@ -31,7 +31,9 @@ class Amendment:
                 )
             if step is None:
                 self._check_no_curve_ends(values, writer)
-            writer.log(values, writer.last_step() if step is None else step)
+            writer.log(values, step := writer.last_step() if step is None else step)
+            if (writer.status, self._source.known.source) == ("crashed", "trainer"):
+                writer.add(records.NOTE, records.ENDED, step, True)  # no resume would log it again
 
     def rewind(self, step: int) -> None:
         known = self._source.known

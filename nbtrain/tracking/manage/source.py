@@ -175,14 +175,6 @@ class RunSource:
     def is_within_reach(self) -> bool:
         return self.folder.is_shared or bool(registry.writers_of(self.folder))
 
-    def request_stop(self) -> bool:
-        """Ask the run's fit to stop. False if the request cannot reach one."""
-        try:
-            self.send(orders.Order.new(orders.STOP))
-        except ValueError:
-            return False
-        return True
-
     def _reread(self) -> None:
         if self.known.source == "tensorboard":
             return

@@ -9,7 +9,6 @@ from nbtrain.tracking.format import orders
 from nbtrain.tracking.format.manifest import STOP_FILE, NewerFormatError
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
-from nbtrain.tracking.storage.remote import RemoteFolder
 
 FILE = "sweep.json"
 FORMAT = 1
@@ -45,8 +44,7 @@ class SweepFolder:
 
     def save(self) -> None:
         self.folder.write(FILE, _dumps(self.state))
-        if isinstance(self.folder, RemoteFolder):
-            self.folder.publish(FILE, self.folder.local / FILE)
+        self.folder.publish(FILE, self.folder.local / FILE)
 
     def take_stop(self) -> bool:
         """Whether somebody has asked for the whole sweep to stop."""
@@ -57,7 +55,7 @@ class SweepFolder:
 
 
 def request_stop(folder: Folder) -> None:
-    if isinstance(folder, RemoteFolder) or folder.read(FILE) is None:
+    if not folder.is_shared or folder.read(FILE) is None:
         raise ValueError("No order can reach that sweep. Use Interrupt.")
     orders.touch(folder.local / STOP_FILE)
 

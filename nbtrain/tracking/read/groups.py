@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbtrain._checks import suggest
+from nbtrain._metric_names import is_loss
 from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.manifest import Manifest
-from nbtrain.tracking.format.metric_names import is_loss
-from nbtrain.tracking.format.metric_names import lower_is_better as lower_is_better
 
 AUTO = "auto"
 _RUNAWAY = 10  # times the size of the median curve

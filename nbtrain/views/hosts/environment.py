@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from nbtrain._checks import notice, one_of
+from nbtrain.tracking.storage.folder import Folder
 
 _MODES = ("auto", "widget", "text", "summary", "none")
 _said_ephemeral: set[str] = set()
@@ -61,8 +62,9 @@ def display_mode(display: object) -> str:
     return "summary" if _is_tested() else "static"
 
 
-def notice_if_ephemeral(location: str) -> None:
-    lasting = "://" in location or "/drive/" in location or "/gdrive/" in location
+def notice_if_ephemeral(root: Folder) -> None:
+    location = root.location
+    lasting = not root.is_shared or "/drive/" in location or "/gdrive/" in location
     if "google.colab" in sys.modules and not lasting and location not in _said_ephemeral:
         _said_ephemeral.add(location)
         notice(

@@ -7,8 +7,8 @@ from pathlib import PurePath
 
 import numpy as np
 
+from nbtrain._metric_names import lower_is_better
 from nbtrain.tracking.format.manifest import Manifest
-from nbtrain.tracking.read import groups
 from nbtrain.views.model.downsampled import DownsampledRun
 from nbtrain.views.model.snapshot import Metric, Points, Series
 
@@ -124,7 +124,7 @@ def _meaning(key: str) -> tuple[str, ...]:
 
 def _is_lower_better(keys: list[str], runs: Sequence[DownsampledRun]) -> bool:
     """Whether lower is better, by the metric's name or else by where most runs have taken it."""
-    if (known := groups.lower_is_better(keys[0])) is not None:
+    if (known := lower_is_better(keys[0])) is not None:
         return known
     lines = [run.lines[key] for run in runs for key in keys if key in run.lines]
     fallen = [line.last_value < line.buckets.low[0] for line in lines if len(line.buckets.low)]

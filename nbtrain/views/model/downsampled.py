@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from nbtrain._metric_names import is_loss
 from nbtrain.tracking.format import annotations, records
 from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.read.spikes import SpikeFinder
@@ -125,7 +126,7 @@ class DownsampledRun:
             sample.add(record.steps, low)
             return False
         if record.kind == records.SCALAR and line.count == len(record.steps):
-            is_training_loss = "loss" in record.key.lower() and "/" not in record.key
+            is_training_loss = is_loss(record.key) and "/" not in record.key
             if (is_training_loss and not self.spikes) or record.key in ("loss", "train/loss"):
                 self.spikes = {record.key: SpikeFinder(_KEPT_SPIKES)}
         if record.kind == records.SCALAR and record.key in self.spikes:

@@ -275,10 +275,8 @@ class Trainer:
         stored in the run as `test/...`, at the trainer's step."""
         if record is not None and not (isinstance(record, str) and 0 < len(record) < 200):
             raise ValueError(f'record must be a name, such as "test", not {record!r:.60}.')
-        limit, options = (
-            None if batches is None else check_int("batches", batches),
-            self._session.options,
-        )
+        limit = None if batches is None else check_int("batches", batches)
+        options = self._session.options
 
         def read(executor: Executor) -> Evaluation:
             live = executor.live

@@ -48,10 +48,8 @@ def go_on(writer: FolderWriter) -> None:
     """Make an open rewind final. What it hides is set aside, unless a crash has left that."""
     if (step := writer.rewound_to) is not None:
         writer.settle()
-        directory, reader = (
-            CheckpointDirectory(writer.folder),
-            RecordReader(writer.folder, whole=True),
-        )
+        directory = CheckpointDirectory(writer.folder)
+        reader = RecordReader(writer.folder, whole=True)
         reader.refresh()
         later, run = directory.later_than(step), writer.manifest()
         # A killed writer's upload may hold steps, and not yet the status that goes with them.

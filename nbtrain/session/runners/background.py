@@ -9,7 +9,7 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbtrain._checks import notice
@@ -39,7 +39,8 @@ class BackgroundRunner(Runner):
             work = contextvars.copy_context().run
             self.mailbox.fits_thread, _running[self] = 0, os.getpid()
             _stop_all_at_exit(os.getpid())
-            arguments = self._work, course, contexts
+            # SIGTERM is held back until the thread has said its last word.
+            arguments = self._work, course, contexts, self._catching.pop_all()
             threading.Thread(target=work, args=arguments, name=THREAD, daemon=True).start()
         return course
 
@@ -68,10 +69,12 @@ class BackgroundRunner(Runner):
     def _is_over(self) -> bool:
         return self not in _running
 
-    def _work(self, course: Events, contexts: tuple[Context, ...]) -> None:
+    def _work(
+        self, course: Events, contexts: Sequence[Context], stack: contextlib.ExitStack
+    ) -> None:
         self.mailbox.fits_thread = threading.get_ident()
         try:
-            with contextlib.ExitStack() as stack:
+            with stack:
                 try:
                     for context in (*contexts, SideThread(self, contexts).reading):
                         stack.enter_context(context())

@@ -3,7 +3,6 @@
 import functools
 import mmap
 import numbers
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nbtrain._optional import is_instance
 from nbtrain.engine.batch_nodes import Frame, Record, Refusal
 from nbtrain.engine.data.spec import BatchSpec
 
@@ -107,8 +107,7 @@ def is_empty(batch: Any) -> bool:
 
 
 def is_frame(data: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(data, pandas.DataFrame)
+    return is_instance(data, "pandas.DataFrame")
 
 
 def mapped_file(array: Any) -> np.memmap | None:
@@ -139,11 +138,12 @@ def _as_tree(data: Any, is_column: Callable[[Any], bool]) -> Any:
 
 def _fields(leaf: Any) -> dict[Any, Any] | None:
     """The parts of a container that JAX takes for a leaf."""
-    if is_frame(leaf) and (leaf.columns.has_duplicates or len({*map(type, leaf.columns)}) > 1):
-        _check_names(list(leaf.columns))
-    if is_frame(leaf) or isinstance(leaf, Mapping):
-        return {name: leaf[name] for name in leaf}
-    return None if hasattr(leaf, "__array__") else Record.fields_of(leaf)
+    if is_frame(leaf):
+        if leaf.columns.has_duplicates or len({*map(type, leaf.columns)}) > 1:
+            _check_names(list(leaf.columns))
+    elif not isinstance(leaf, Mapping):
+        return None if hasattr(leaf, "__array__") else Record.fields_of(leaf)
+    return {name: leaf[name] for name in leaf}
 
 
 def _check_names(names: list[Any]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbtrain._checks import warn
+from nbtrain._optional import is_instance
 
 _HOLDERS = ("sampler", "batch_sampler", "dataset")
 # On the user's object, which a later Trainer may get too.
@@ -88,9 +89,9 @@ def preserved(data: Any) -> Iterator[None]:
 
 
 def _generators(iterable: Any) -> list[Any]:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(iterable, torch.utils.data.DataLoader):
+    if not is_instance(iterable, "torch.DataLoader"):
         return []
+    torch = sys.modules["torch"]
     found = [one.generator for one in parts(iterable) if hasattr(one, "generator")]
     found = [torch.default_generator if one is None else one for one in found]
     return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())

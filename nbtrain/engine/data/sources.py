@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbtrain._checks import warn
+from nbtrain._optional import is_instance
 from nbtrain.engine.data import epochs
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.batches import is_empty, is_frame
@@ -41,8 +42,8 @@ def check(data: Any, what: str) -> None:
 
 def bears_rereading(data: Any) -> bool:
     """Whether this kind of data is known to stay as it is when another reader goes through it."""
-    if (torch := sys.modules.get("torch")) and isinstance(data, torch.utils.data.DataLoader):
-        return not isinstance(data.dataset, torch.utils.data.IterableDataset)
+    if is_instance(data, "torch.DataLoader"):  # so PyTorch is fully imported
+        return not isinstance(data.dataset, sys.modules["torch"].utils.data.IterableDataset)
     of_grain = type(data).__module__.startswith("grain.") and not isinstance(data, Iterator)
     return of_grain or isinstance(data, Arrays) or type(data) in (list, tuple)
 

@@ -1,6 +1,5 @@
 """A pytree as its arrays by name and all the rest, and choosing among the arrays."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 
 from nbtrain._checks import suggest
+from nbtrain._optional import is_instance
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +48,7 @@ def named(tree: Any, prefix: str, is_leaf: Callable[[Any], bool] | None = None) 
 
 def loose_numbers(tree: Any, prefix: str) -> dict[str, Any]:
     """Those outside any Equinox module, where a number is a setting such as a dropout rate."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
-    outer = named(tree, prefix, lambda node: isinstance(node, module))
+    outer = named(tree, prefix, lambda node: is_instance(node, "equinox.Module"))
     return {name: leaf for name, leaf in outer.items() if type(leaf) in (int, float)}
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
@@ -11,15 +12,26 @@ import numpy as np
 from jax._src import dtypes
 from jax._src.interpreters import partial_eval
 from jax.extend import core
+from jax.sharding import Mesh
 
+# Classes of equations' parameters that can be compared, and that JAX does not export.
+PLAIN_CLASSES = ("UnspecifiedValue", "ArrayCopySemantics")
+# By primitive, the parameters that only differentiation reads. A step is traced after that.
+DERIVATIVE_RULES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun",),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
+    "remat2": ("policy",),
+    "checkpoint": ("policy",),
+}
+NO_MESH = Mesh(np.empty((), object), ())
+
+flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten` without its Python calls
 _canonicalize, _begin_trace = dtypes.canonicalize_value, partial_eval.DynamicJaxprTrace.__init__
 
 
 class _Watch(threading.local):
     on_trace: Callable[[str], None] | None = None
-    views: dict[
-        int, tuple[np.ndarray, np.ndarray]
-    ]  # by id: the array, which so keeps it, and a view
+    views: dict[int, tuple[np.ndarray, np.ndarray]]  # by id: the array, to keep its id, and a view
 
 
 _watch, _lock, _watchers = _Watch(), threading.Lock(), set[int]()
@@ -47,14 +59,56 @@ def watching_traces(on_trace: Callable[[str], None]) -> Iterator[None]:
                 _install(_canonicalize, _begin_trace)
 
 
-def source_file(debug_info: Any) -> str:
-    return str(debug_info.func_src_info).partition(" at ")[2]
+def stack(eqn: Any) -> tuple[Sequence[CodeType], Sequence[int]]:
+    """The Python stack that made an equation, from the inside out: its code and instructions."""
+    traceback = eqn.source_info.traceback
+    return traceback.raw_frames() if traceback else ((), ())
+
+
+def begins_kept_trace(code: CodeType) -> bool:
+    """Whether this function of JAX's traces for a cache. Differentiation keeps no trace."""
+    return code.co_name.startswith("trace_to_jaxpr") and "nounits" not in code.co_name
+
+
+def jitted_file(jaxpr: Any) -> str | None:
+    """The file of the function that `jit` has traced into this jaxpr. None for any other jaxpr."""
+    return _source_file(jaxpr.debug_info) if jaxpr.debug_info.traced_for == "jit" else None
+
+
+def is_recomputed(eqn: Any) -> bool:
+    return "rematted_computation" in str(eqn.source_info.name_stack)
+
+
+def is_bound_to_a_function(primitive: Any) -> bool:
+    return type(primitive).get_bind_params is not core.Primitive.get_bind_params
+
+
+def settings() -> list[Any]:
+    """The settings that a thread can have its own values of, whether JAX exports them or not."""
+    holders = jax.config._value_holders.values()
+    return [one for one in holders if isinstance(one, type(jax.debug_nans))]
+
+
+def context_mesh() -> Mesh:
+    """The mesh of `jax.set_mesh`, for which the oldest supported JAX has no getter."""
+    setter = jax.set_mesh(NO_MESH)
+    with setter:
+        return setter.prev_mesh if isinstance(setter.prev_mesh, Mesh) else NO_MESH
+
+
+def is_compile_only(device: Any) -> bool:
+    """The devices of a topology can be compiled for, and nothing can be put on them."""
+    return "compile_only" in device.client.runtime_type
 
 
 def retyped(array: jax.Array, dtype: Any, weak: bool) -> jax.Array:
-    """As `astype`, which can give no weak type."""
+    """The array in this dtype, and weakly typed or not, which `astype` cannot choose."""
     convert = core.primitives.convert_element_type_p
     return convert.bind(array, new_dtype=np.dtype(dtype), weak_type=weak, sharding=None)
+
+
+def _source_file(debug_info: Any) -> str:
+    return str(debug_info.func_src_info).partition(" at ")[2]
 
 
 def _install(canonicalize: Any, begin_trace: Any) -> None:
@@ -71,7 +125,6 @@ def _read_anew(value: Any) -> Any:
 
 def _tell(trace: Any, debug_info: Any, *more: Any, **options: Any) -> None:
     _begin_trace(trace, debug_info, *more, **options)
-    # Differentiation begins traces too, and keeps none.
-    is_kept = sys._getframe(1).f_code.co_name.startswith("trace_to_jaxpr")
+    is_kept = begins_kept_trace(sys._getframe(1).f_code)
     if _watch.on_trace is not None and is_kept and debug_info is not None:
-        _watch.on_trace(source_file(debug_info))
+        _watch.on_trace(_source_file(debug_info))

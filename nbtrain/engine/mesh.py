@@ -13,22 +13,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nbtrain.engine import chips, jax_internals
 
-_NO_MESH = Mesh(np.empty((), object), ())
 _HOST_BYTES: int = psutil.virtual_memory().total
 
 
 @contextlib.contextmanager
 def no_context_mesh() -> Iterator[None]:
     """Under the user's `jax.set_mesh`, JAX refuses to compute on arrays of another mesh."""
-    with jax.set_mesh(_NO_MESH):
+    with jax.set_mesh(jax_internals.NO_MESH):
         yield
-
-
-def context_mesh() -> Any:
-    """That of `jax.set_mesh`, for which the oldest supported JAX has no getter."""
-    setter = jax.set_mesh(_NO_MESH)
-    with setter:
-        return setter.prev_mesh if isinstance(setter.prev_mesh, Mesh) else _NO_MESH
 
 
 class MeshConfig:
@@ -51,8 +43,7 @@ class MeshConfig:
         by_replica = np.moveaxis(devices, names.index(self.axis), 0)
         self.replicas: list[list[Any]] = by_replica.reshape(self.num_replicas, -1).tolist()
         self.platform: str = devices.flat[0].platform
-        # The devices of a topology can be compiled for, and nothing can be put on them.
-        self.compile_only = "compile_only" in devices.flat[0].client.runtime_type
+        self.compile_only = jax_internals.is_compile_only(devices.flat[0])
         self.several_hosts = not self.compile_only and not self.replicated.is_fully_addressable
 
     @classmethod
@@ -60,7 +51,8 @@ class MeshConfig:
         """The mesh that is set, or else the one on which some weights are split, or else all
         devices. Each weight comes with its annotation."""
         split = [x.sharding for x, _ in weights if _is_split(getattr(x, "sharding", None))]
-        meshes = [context_mesh(), *(one.mesh for one in split if isinstance(one.mesh, Mesh))]
+        of_weights = [one.mesh for one in split if isinstance(one.mesh, Mesh)]
+        meshes = [jax_internals.context_mesh(), *of_weights]
         if (mesh := next((one for one in meshes if one.axis_names), None)) is None:
             return cls(None, fsdp)
         specs = [one.spec for one in split] + [spec for _, spec in weights if spec]

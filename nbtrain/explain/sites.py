@@ -66,8 +66,8 @@ def inherited_by(inner: Any, site: Site | None, inherited: Site | None) -> Site 
     JAX keeps a library's function as it was first traced, with the stack of that call. So all in it
     gets the site of this call, unless it may hold the user's own functions.
     """
-    info = opened(inner).debug_info
-    is_kept = info.traced_for == "jit" and _is_library(jax_internals.source_file(info))
+    file = jax_internals.jitted_file(opened(inner))
+    is_kept = file is not None and _is_library(file)
     return inherited or (site if is_kept and _is_of_one_site(inner) else None)
 
 
@@ -89,8 +89,7 @@ def _walk(jaxpr: Any, inherited: Site | None) -> Iterator[tuple[Any, Site | None
 
 def _stack(eqn: Any) -> Iterator[Site]:
     """The Python stack that made an equation, from the inside out, up to the step."""
-    traceback = eqn.source_info.traceback
-    frames = map(Site, *traceback.raw_frames()) if traceback else ()
+    frames = map(Site, *jax_internals.stack(eqn))
     return itertools.takewhile(lambda site: not site.code.co_filename.startswith(_OURS), frames)
 
 

@@ -10,10 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
 from nbtrain._checks import warn
-from nbtrain.engine import errors
+from nbtrain.engine import errors, jax_internals
 from nbtrain.engine.data import epochs, sources
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.batches import Columns
@@ -154,7 +152,6 @@ class HostFeed(Feed):
             self._error = error
 
     def _read_batches(self, count: int, give_up: GiveUp | None) -> None:
-        flatten = jax.tree_util.default_registry.flatten
         staged = self._buffers[-1] if self._buffers and self._buffers[-1].open else None
         self._before_reading()
         if self._iterator is None:
@@ -173,7 +170,7 @@ class HostFeed(Feed):
             if batch is _END:
                 return self._end_pass()
             self.last_read = batch
-            if staged is None or not staged.add(*flatten(batch)):
+            if staged is None or not staged.add(*jax_internals.flatten(batch)):
                 if (columns := Columns.of(batch)).is_empty:
                     self._pass_over()
                     continue

@@ -10,7 +10,6 @@ import jax
 from nbtrain.engine.mesh import MeshConfig, is_weak
 
 Changes = dict[int, Any]  # new leaves, by their index
-OVERWRITTEN = "_overwrite_with_gradient"  # Flax's name for that collection
 SURGERY = "If you have added or resized layers, make a new Trainer for the model."
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx
-from flax.core import spmd
+from flax import linen, nnx
 
 from nbtrain.engine.models.adapter import ModelAdapter
 from nbtrain.engine.models.nnx_model import NnxAdapter
@@ -44,7 +43,7 @@ def check_takes_an_optimizer(model: Any) -> None:
 
 def axis_rules() -> Callable[[], Any]:
     """A context in which another thread has this one's rules for Flax's logical axes."""
-    return functools.partial(spmd.logical_axis_rules, spmd.get_logical_axis_rules())
+    return functools.partial(linen.logical_axis_rules, linen.get_logical_axis_rules())
 
 
 def _is_module(node: Any) -> bool:

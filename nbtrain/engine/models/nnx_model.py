@@ -14,7 +14,6 @@ from flax import nnx
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models import nnx_optimizer, optimizers
 from nbtrain.engine.models.adapter import (
-    OVERWRITTEN,
     Changes,
     Gradient,
     Leaf,
@@ -23,6 +22,7 @@ from nbtrain.engine.models.adapter import (
     OptimizerSpec,
     Weights,
 )
+from nbtrain.engine.models.library_internals import OVERWRITTEN
 from nbtrain.engine.models.nnx_leaves import annotations, is_variable, named_leaves
 from nbtrain.engine.models.sameness import is_same
 
@@ -202,6 +202,6 @@ def _rewrap_hyperparams(root: dict[str, Any]) -> bool:
         for state in jax.tree.leaves(node.opt_state, lambda x: hasattr(x, "hyperparams_states")):
             for name, value in getattr(state, "hyperparams", {}).items():
                 if not is_variable(value):
-                    wrapped = nnx.optimizer.OptArray(np.array(value, np.float32))
+                    wrapped = nnx.OptArray(np.array(value, np.float32))
                     state.hyperparams[name], changed = wrapped, True
     return changed

@@ -1,7 +1,6 @@
 """Checking an Optax transformation and calling it, under any kind of model."""
 
 import contextlib
-import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ import optax
 
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models.adapter import SURGERY, Gradient
+from nbtrain.engine.models.library_internals import chain_parts, name_of_part
 
 
 class OptimizerError(ValueError):
@@ -98,23 +98,14 @@ def _conjugates(tx: Any, params: Any) -> bool:
     with contextlib.suppress(Exception):  # it wants other arguments
         differences = (a - b for a, b in zip(moves(1), moves(-1), strict=True))  # without noise
         return any(one.real * one.imag < 0 for one in differences)
-    return any(_conjugates(part, params) for part in _parts(tx))
+    return any(_conjugates(part, params) for part in chain_parts(tx))
 
 
 def _conjugating_part(tx: Any, params: Any) -> str:
-    for number, part in enumerate(_parts(tx), 1):
+    for number, part in enumerate(chain_parts(tx), 1):
         if _conjugates(part, params):
-            inner = inspect.getclosurevars(part.update).nonlocals.get("tx", part)  # Optax wraps it
-            return f"part {number} of its chain, {inner.update.__qualname__.partition('.')[0]}(...)"
+            return f"part {number} of its chain, {name_of_part(part)}(...)"
     return "the part that calls conj"
-
-
-def _parts(tx: Any) -> list[optax.GradientTransformation]:
-    """Those of an `optax.chain`."""
-    with contextlib.suppress(TypeError, KeyError):
-        inits, updates = (inspect.getclosurevars(one).nonlocals for one in (tx.init, tx.update))
-        return list(map(optax.GradientTransformation, inits["init_fns"], updates["update_fns"]))
-    return []
 
 
 def _missing(error: Exception) -> set[str]:

@@ -7,20 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from flax.linen import spmd
+from flax import linen, nnx
 
 from nbtrain._checks import notice
 from nbtrain.engine.mesh import MeshConfig, is_key
 from nbtrain.engine.models import optimizers
-from nbtrain.engine.models.adapter import (
-    OVERWRITTEN,
-    SURGERY,
-    Leaf,
-    ModelAdapter,
-    OptimizerSpec,
-    Weights,
-)
+from nbtrain.engine.models.adapter import SURGERY, Leaf, ModelAdapter, OptimizerSpec, Weights
+from nbtrain.engine.models.library_internals import OVERWRITTEN
 from nbtrain.engine.models.pytree_graph import MODEL, OPT_STATE, STATE, PytreeGraph
 from nbtrain.engine.models.pytree_leaves import (
     Skeleton,
@@ -222,9 +215,9 @@ class _Remake:
 def _on_the_mesh(box: Any) -> Any:
     """A box's partitioning, with Linen's logical axes turned into the mesh's by its rules."""
     spec = box.get_partition_spec()
-    if not isinstance(box, spmd.LogicallyPartitioned):
+    if not isinstance(box, linen.LogicallyPartitioned):
         return spec
-    return spmd.logical_to_mesh_axes(spec, box.rules)
+    return linen.logical_to_mesh_axes(spec, box.rules)  # type: ignore[attr-defined]
 
 
 def _short(name: str) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from nbtrain.engine.models.library_internals import CACHED_HASH
+
 _EXACT = bool, int, str, bytes
 _BY_IDENTITY = type, types.FunctionType, types.ModuleType, jax.Array
 _MAX_DEPTH = 200  # deeper than any model, and reached by a cycle
@@ -43,4 +45,4 @@ def _parts(value: Any) -> Any:
     slots = [name for one in kind.__mro__ for name in vars(one).get("__slots__", ())]
     parts = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
     parts |= getattr(value, "__dict__", {})
-    return [item for item in parts.items() if item[0] != "_hash"] or None  # that is a cache
+    return [item for item in parts.items() if item[0] != CACHED_HASH] or None

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
+from nbtrain.engine import jax_internals
 from nbtrain.engine.mesh import is_key
 from nbtrain.engine.step.tracing import Traced
 
@@ -109,8 +110,7 @@ def _optimizer_branches(eqn: Any) -> Sequence[Any]:
 
 def in_optimizer(eqn: Any) -> bool:
     """By the Python stack that made it, which also finds the optimizers in a `step_fn`."""
-    traceback = eqn.source_info.traceback
-    for code in traceback.raw_frames()[0] if traceback else ():
+    for code in jax_internals.stack(eqn)[0]:
         file = code.co_filename
         if code.co_name == _PER_CALL or (file.startswith(_OPTAX) and not file.startswith(_LOSSES)):
             return True
@@ -122,7 +122,7 @@ def _may_vary(eqn: Any, position: int) -> bool:
     function, as under `custom_jvp`, cannot be stood in for."""
     if eqn.primitive is core.primitives.pow_p:
         return position == 0 or not eqn.outvars[0].aval.shape
-    return type(eqn.primitive).get_bind_params is core.Primitive.get_bind_params
+    return not jax_internals.is_bound_to_a_function(eqn.primitive)
 
 
 def _is_number(atom: Any) -> bool:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from nbtrain.engine import digests
+from nbtrain.engine import digests, jax_internals
 from nbtrain.engine.step.constants import Constants, Place
 
 _PLAIN = (
@@ -23,15 +23,7 @@ _PLAIN = (
     *(jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh),
     *(jax.sharding.PartitionSpec, jax.core.ShapedArray),
 )
-_PLAIN_BY_NAME = ("UnspecifiedValue", "ArrayCopySemantics")  # JAX does not export these
 _NOWHERE: Place = (-1,)  # under it, no number is an argument
-# Only differentiation reads these, and a step is traced after that.
-_RULES = {
-    "custom_jvp_call": ("jvp_jaxpr_fun",),
-    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
-    "remat2": ("policy",),
-    "checkpoint": ("policy",),
-}
 
 
 class Fingerprint:
@@ -99,13 +91,13 @@ class Fingerprint:
                 found.append((key, tuple(self._closed(x, (*path, i)) for i, x in enumerate(value))))
             elif name == "debug_print":  # JAX's own callback, which prints what these say
                 found.append((key, repr(value)))
-            elif key not in _RULES.get(name, ()):
+            elif key not in jax_internals.DERIVATIVE_RULES.get(name, ()):
                 found.append((key, self._value(value)))
         return frozenset(found)  # their order depends on how the equation was made
 
     def _value(self, value: Any) -> Any:
         kind = type(value)
-        if isinstance(value, _PLAIN) or kind.__name__ in _PLAIN_BY_NAME:
+        if isinstance(value, _PLAIN) or kind.__name__ in jax_internals.PLAIN_CLASSES:
             return kind, value
         if isinstance(value, tuple | list):
             return kind, *map(self._value, value)

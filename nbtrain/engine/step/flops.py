@@ -5,15 +5,14 @@ from typing import Any
 
 import jax
 
+from nbtrain.engine import jax_internals
 from nbtrain.engine.step.tracing import inner_jaxprs
 
 
 def count(jaxpr: Any) -> int:
     """A `cond` counts as its dearest branch, and a `while` as one turn. What `remat` computes a
     second time does not count."""
-    again = "rematted_computation"
-    first_time = (eqn for eqn in jaxpr.eqns if again not in str(eqn.source_info.name_stack))
-    return sum(map(_of_equation, first_time))
+    return sum(_of_equation(eqn) for eqn in jaxpr.eqns if not jax_internals.is_recomputed(eqn))
 
 
 def _of_equation(eqn: Any) -> int:

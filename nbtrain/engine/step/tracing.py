@@ -13,13 +13,13 @@ import jax
 import optax
 
 from nbtrain.engine import jax_internals
+from nbtrain.engine.models.library_internals import LINEN_SHAPE_CHECK
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _LIBRARIES = (
     *(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, optax)),
     *(_OURS, contextlib.__file__, functools.__file__),
 )
-_LINEN_SHAPE_CHECK = os.path.join("flax", "core", "scope.py")  # it traces a new lambda each time
 
 
 class _Caches(threading.local):
@@ -82,7 +82,7 @@ def current_code() -> Iterator[None]:
     does under `jit`, `scan`, `eval_shape` and the like."""
 
     def on_trace(file: str) -> None:
-        if not (file.startswith(_LIBRARIES) or _LINEN_SHAPE_CHECK in file):
+        if not (file.startswith(_LIBRARIES) or LINEN_SHAPE_CHECK in file):
             _Caches.give_up()
 
     if _caches.is_entered:
@@ -108,14 +108,14 @@ def inner_jaxprs(eqn: Any) -> Iterator[Any]:
 
 def _is_nested(eqn: Any) -> bool:
     """Whether the user's code made it within the trace of a library's function, as under
-    `jnp.piecewise`. An equation has the Python stack that made it, from the inside out."""
-    traceback, by_user = eqn.source_info.traceback, False
-    for code in traceback.raw_frames()[0] if traceback else ():
+    `jnp.piecewise`."""
+    by_user = False
+    for code in jax_internals.stack(eqn)[0]:
         if not code.co_filename.startswith(_LIBRARIES):
             by_user = True
         elif code.co_filename.startswith(_OURS):
             return False
-        elif code.co_name.startswith("trace_to_jaxpr") and "nounits" not in code.co_name:
+        elif jax_internals.begins_kept_trace(code):
             break
     return by_user
 

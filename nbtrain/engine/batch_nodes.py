@@ -1,6 +1,7 @@
 """Nodes of a batch's tree: a column that stays on the host, a DataFrame, and a user's dataclass."""
 
 import dataclasses
+import functools
 import types
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -17,30 +18,23 @@ class Refusal:
     text: str = field(compare=False, repr=False)
 
 
-@jax.tree_util.register_pytree_node_class
+@functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=["refusal"])
 class HostColumn:
     """It stands for values that no device takes, such as file names. Any use of it is an error."""
 
     def __init__(self, refusal: Refusal) -> None:
-        self._refusal = refusal
-
-    def tree_flatten(self) -> tuple[tuple[()], Refusal]:
-        return (), self._refusal
-
-    @classmethod
-    def tree_unflatten(cls, refusal: Refusal, children: Any) -> "HostColumn":
-        return cls(refusal)
+        self.refusal = refusal
 
     def refuse(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise self._refusal.kind(self._refusal.text)
+        raise self.refusal.kind(self.refusal.text)
 
     __jax_array__ = property(refuse)  # JAX looks for this before it would raise a vaguer error
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name if name.startswith("_") else self._refusal.text)
+        raise AttributeError(name if name.startswith("_") else self.refusal.text)
 
     def __repr__(self) -> str:
-        return f"<{self._refusal.text.partition(',')[0]}, which stays on the host>"
+        return f"<{self.refusal.text.partition(',')[0]}, which stays on the host>"
 
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain.engine.mesh import MeshConfig, check_range, is_weak, no_context_mesh, put
+from nbtrain.engine.mesh import MeshConfig, check_range, is_weak, no_context_mesh, put, struct_of
 from nbtrain.engine.models.adapter import Leaf, ModelAdapter, ModelGraph, replaced
 from nbtrain.engine.models.sameness import is_same
 from nbtrain.engine.state import TrainState
@@ -166,7 +166,7 @@ class LiveState:
 
     def _describe(self, found: list[Leaf], before: dict[str, Any]) -> tuple[ModelGraph, list[Any]]:
         leaves = [self._place(leaf, before.get(leaf.name)) for leaf in found]
-        structs = tuple(_struct(leaf, self.mesh.sharding_for(leaf, None)) for leaf in leaves)
+        structs = tuple(struct_of(leaf, self.mesh.sharding_for(leaf, None)) for leaf in leaves)
         with jax.set_mesh(self.mesh.jax_mesh):
             return self.adapter.describe(leaves, structs), leaves
 
@@ -177,7 +177,7 @@ class LiveState:
         return self._put(array, self.mesh.sharding_for(array, leaf.annotation))
 
     def _put(self, array: Any, sharding: Any) -> Any:
-        return _struct(array, sharding) if self.mesh.compile_only else put(array, sharding)
+        return struct_of(array, sharding) if self.mesh.compile_only else put(array, sharding)
 
 
 def is_released(leaf: Any) -> bool:
@@ -208,10 +208,6 @@ def _with_copies(leaves: list[Any], indices: list[int]) -> list[Any]:
     plain = {i: x for i, x in local.items() if isinstance(x.dtype, np.dtype)}
     moved = jax.device_put(plain, {i: x.sharding for i, x in plain.items()}, may_alias=False)
     return replaced(leaves, {i: moved[i] if i in moved else jnp.copy(x) for i, x in chosen.items()})
-
-
-def _struct(leaf: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=is_weak(leaf))
 
 
 def _as_array(name: str, leaf: Any, old: Any, abstract_is_fine: bool) -> Any:

@@ -50,7 +50,7 @@ class MeshConfig:
     def implied_by(cls, weights: list[tuple[Any, Any]], fsdp: bool) -> "MeshConfig":
         """The mesh that is set, or else the one on which some weights are split, or else all
         devices. Each weight comes with its annotation."""
-        split = [x.sharding for x, _ in weights if _is_split(getattr(x, "sharding", None))]
+        split = [x.sharding for x, _ in weights if is_split(x)]
         of_weights = [one.mesh for one in split if isinstance(one.mesh, Mesh)]
         meshes = [jax_internals.context_mesh(), *of_weights]
         if (mesh := next((one for one in meshes if one.axis_names), None)) is None:
@@ -108,8 +108,7 @@ class MeshConfig:
 
     def sharding_for(self, leaf: Any, annotation: PartitionSpec | None) -> NamedSharding:
         """A state array's own placement, or else its annotation, and under fsdp one more split."""
-        current = getattr(leaf, "sharding", None)
-        if _is_split(current) and leaf.sharding.mesh.shape == self.jax_mesh.shape:
+        if is_split(leaf) and leaf.sharding.mesh.shape == self.jax_mesh.shape:
             annotation = leaf.sharding.spec
         entries = list(annotation or ())
         if len(entries) > leaf.ndim:  # such as Adafactor's statistics of an annotated matrix
@@ -126,7 +125,8 @@ class MeshConfig:
         while axes and not axes[-1]:
             axes.pop()
         spec = PartitionSpec(*(names or None for names in axes))
-        return NamedSharding(self.jax_mesh, spec, memory_kind=getattr(current, "memory_kind", None))
+        memory_kind = getattr(getattr(leaf, "sharding", None), "memory_kind", None)
+        return NamedSharding(self.jax_mesh, spec, memory_kind=memory_kind)
 
     def describe(self) -> str:
         """All about the devices that a result's bits depend on."""
@@ -205,12 +205,17 @@ def retyped(leaf: Any, dtype: Any, weak: bool) -> Any:
     return put(jax_internals.retyped(leaf, dtype, weak), leaf.sharding)
 
 
+def struct_of(leaf: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=is_weak(leaf))
+
+
 def is_weak(array: Any) -> bool:
     """Whether it takes the dtype of what it meets, as a Python number does."""
     return bool(getattr(array, "weak_type", False))
 
 
-def _is_split(sharding: Any) -> bool:
+def is_split(array: Any) -> bool:
+    sharding = getattr(array, "sharding", None)
     return isinstance(sharding, NamedSharding) and any(sharding.spec)
 
 

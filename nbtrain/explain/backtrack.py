@@ -4,7 +4,8 @@ A step often holds others that do no harm, such as a masked `log` or an attentio
 follows single elements, and only to those that they were computed from.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -55,12 +56,10 @@ class Backtracker:
     def __init__(self) -> None:
         self.suspect: Source | None = None  # to blame if the trail ends in a constant
         self._has_met_nan = False
-        self._evaluators: dict[int, Callable[..., Any]] = {}
+        self._evaluator = functools.cache(lambda jaxpr: jax.jit(evaluator(jaxpr)))
 
     def scope(self, jaxpr: Any, inputs: Sequence[Any]) -> Scope:
-        if id(jaxpr) not in self._evaluators:
-            self._evaluators[id(jaxpr)] = jax.jit(evaluator(jaxpr))
-        return Scope(jaxpr, inputs, self._evaluators[id(jaxpr)])
+        return Scope(jaxpr, inputs, self._evaluator(jaxpr))
 
     def follow(
         self, scope: Scope, output: int, mask: np.ndarray, context: _Context | None = None

@@ -33,10 +33,6 @@ class Feed(abc.ABC):
         self.length = self.identity[1]  # of a pass, once that is known
 
     @property
-    def iterator_state(self) -> Any:
-        return None
-
-    @property
     def holds_batches(self) -> bool:
         """Whether it has read ahead."""
         return False
@@ -58,7 +54,7 @@ class Feed(abc.ABC):
         return None if self.arrays is None else self.arrays._contents.digest
 
     def position(self) -> DataPosition:
-        at = self.passes, self.index, self.iterator_state
+        at = self.passes, self.index, None  # only a loader has an iterator's state
         return DataPosition(*at, *self.identity, self.loader_epoch, self.loader_random)
 
     def seek(self, passes: int, index: int, iterator_state: Any = None) -> None:

@@ -4,6 +4,7 @@ A blocking fit runs the loader on its own thread, between a dispatch and the wai
 exceptions, its signals and its connections behave as they do in a plain loop.
 """
 
+import contextlib
 import math
 import time
 from collections import deque
@@ -52,7 +53,7 @@ class HostFeed(Feed):
         return bool(self._buffers)
 
     def position(self) -> DataPosition:
-        at = super().position()
+        at = super().position()._replace(iterator_state=self.iterator_state)
         if at.loader_random or at.batch:
             return at
         return at._replace(loader_random=epochs.random_states(self.data))  # the pass is yet to open
@@ -126,10 +127,8 @@ class HostFeed(Feed):
             self._error, self._iterator = None, self._iterator if self.one_shot else None
 
     def _stage(self, staged: StagingBuffer) -> None:
-        try:
+        with contextlib.suppress(ValueError):  # it is raised again when the buffer's turn comes
             staged.send()
-        except ValueError:  # raised again when the buffer's turn comes
-            return
 
     def _can_read(self) -> bool:
         return not self._ended and self._error is None

@@ -61,8 +61,7 @@ class DryRun:
 def dry_run(executor: Executor, step: Step, feed: Feed) -> DryRun:
     spec = feed.spec()
     assert spec is not None
-    program = executor.programs.trace(step, spec)
-    executor.programs.compile(step, program)
+    program = executor.prepare(step, spec)
     memory, hlo = program.compiled.memory_analysis(), program.compiled.as_text()
     used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
     return DryRun(

@@ -14,7 +14,7 @@ import numpy as np
 from nbtrain.engine import digests
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute import cache
-from nbtrain.engine.mesh import MeshConfig, put
+from nbtrain.engine.mesh import MeshConfig, is_split, put
 from nbtrain.engine.models.adapter import SURGERY, replaced
 from nbtrain.engine.state import TrainState
 from nbtrain.engine.step import flops
@@ -163,8 +163,7 @@ class ChunkProgram:
     @functools.cached_property
     def _constant_structs(self) -> list[jax.ShapeDtypeStruct]:
         def struct(x: Any) -> jax.ShapeDtypeStruct:
-            split = any(getattr(getattr(x, "sharding", None), "spec", ()))
-            sharding = self._mesh.sharding_for(x, None) if split else self._mesh.replicated
+            sharding = self._mesh.sharding_for(x, None) if is_split(x) else self._mesh.replicated
             dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
             return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
 

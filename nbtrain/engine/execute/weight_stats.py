@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtrain.engine import hosts
 from nbtrain.engine.mesh import fetched, no_context_mesh
+from nbtrain.engine.models.adapter import short
 from nbtrain.engine.state import TrainState
 
 _BUCKETS = 32
@@ -25,7 +26,7 @@ def non_finite_weights(state: TrainState) -> list[str]:
         finite = [np.isfinite(np.asarray(leaf)).all() for leaf in weights]  # compiles nothing
     else:
         finite = jax.device_get(_all_finite(fetched(weights)))
-    return [_short(graph.names[i]) for i, ok in zip(indices, finite, strict=True) if not ok]
+    return [short(graph.names[i]) for i, ok in zip(indices, finite, strict=True) if not ok]
 
 
 @no_context_mesh()
@@ -41,16 +42,10 @@ def dispatch_histograms(state: TrainState) -> Callable[[], dict[str, np.ndarray]
             low, high, below = map(hosts.to_numpy, result)
             edges = np.linspace(float(low), float(high), _BUCKETS + 1)
             counts = np.diff(below, prepend=0)
-            found[f"weights/{_short(graph.names[i])}"] = np.stack(
-                [edges[:-1], edges[1:], counts], 1
-            )
+            found[f"weights/{short(graph.names[i])}"] = np.stack([edges[:-1], edges[1:], counts], 1)
         return found
 
     return read
-
-
-def _short(name: str) -> str:
-    return name.removeprefix("model.")
 
 
 @jax.jit

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
+from flax import nnx
 
 from nbtrain.engine.mesh import MeshConfig, is_weak
 
@@ -55,16 +56,16 @@ class ModelGraph(abc.ABC):
         """The optimizer's update."""
 
     @abc.abstractmethod
-    def rngs(self, key: jax.Array) -> Any:
-        """What a function gets that names an `rngs` parameter."""
-
-    @abc.abstractmethod
     def streams(self) -> tuple[int, ...]:
         """The leaves of the model's own random streams."""
 
     @abc.abstractmethod
     def adapter(self, leaves: Sequence[Any]) -> "ModelAdapter":
         """A new model and optimizer of this kind, which hold these arrays."""
+
+    def rngs(self, key: jax.Array) -> nnx.Rngs:
+        """What a function gets that names an `rngs` parameter."""
+        return nnx.Rngs(key)
 
     def state(self, leaves: Sequence[Any]) -> Any:
         """What a function gets that names a `state` parameter."""
@@ -147,13 +148,17 @@ class ModelAdapter(abc.ABC):
     @abc.abstractmethod
     def optimizer_spec(self) -> OptimizerSpec: ...
 
-    @abc.abstractmethod
     def optimizer_state(self) -> Any:
         """Optax's own tree, whose leaves are named `optimizer.opt_state.…`."""
+        return self.optimizer.opt_state
 
     @abc.abstractmethod
     def with_optimizer(self, optimizer: Any, trainable: Any, mesh: MeshConfig) -> "ModelAdapter":
         """An adapter of the same model with a new optimizer's state. None means as before."""
+
+
+def short(name: str) -> str:
+    return name.removeprefix("model.")
 
 
 def replaced(leaves: Sequence[Any], changes: Changes) -> list[Any]:

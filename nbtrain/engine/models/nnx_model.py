@@ -58,9 +58,6 @@ class NnxGraph(ModelGraph):
             optimizer.update(model, structure.unflatten(gradient.grads), **extras)
         return self._changes(root, leaves)
 
-    def rngs(self, key: jax.Array) -> nnx.Rngs:
-        return nnx.Rngs(key)
-
     def streams(self) -> tuple[int, ...]:
         names = named_leaves(nnx.filter_state(self.treedef.unflatten(self.structs), nnx.RngState))
         return tuple(i for i, name in enumerate(self.names) if name in names)
@@ -89,9 +86,6 @@ class NnxAdapter(ModelAdapter):
 
     def optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.optimizer.tx, self.optimizer.wrt)
-
-    def optimizer_state(self) -> Any:
-        return self.optimizer.opt_state
 
     def with_optimizer(self, optimizer: Any, trainable: Any, mesh: MeshConfig) -> "NnxAdapter":
         own = self.optimizer

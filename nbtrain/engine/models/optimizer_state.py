@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 SCHEDULE = "schedule"
 _STATE = "optimizer.opt_state"
-_HYPERPARAMS = "hyperparams"
 _KINDS = {"scale_by_schedule": SCHEDULE, "wrapped_schedule": SCHEDULE}
 
 
@@ -30,7 +29,7 @@ class Role(NamedTuple):
 
     @property
     def is_hyperparam(self) -> bool:
-        return self.field == _HYPERPARAMS
+        return self.field == "hyperparams"
 
 
 def roles(opt_state: Any, arrays: dict[str, Any]) -> dict[str, Role]:

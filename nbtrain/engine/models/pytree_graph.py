@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 from nbtrain.engine.mesh import is_key
 from nbtrain.engine.models import optimizers
@@ -61,9 +60,6 @@ class PytreeGraph(ModelGraph):
             params = optax.apply_updates(params, updates)
         changes = dict(zip(self.trainable, jax.tree.leaves(params), strict=True))
         return changes | self._changes(OPT_STATE, opt_state, "The optimizer", leaves)
-
-    def rngs(self, key: jax.Array) -> nnx.Rngs:
-        return nnx.Rngs(key)
 
     def streams(self) -> tuple[int, ...]:
         """A key of `jax.random.PRNGKey` is two plain numbers, and only its name tells it."""

@@ -12,7 +12,7 @@ from flax import linen, nnx
 from nbtrain._checks import notice
 from nbtrain.engine.mesh import MeshConfig, is_key
 from nbtrain.engine.models import optimizers
-from nbtrain.engine.models.adapter import SURGERY, Leaf, ModelAdapter, OptimizerSpec, Weights
+from nbtrain.engine.models.adapter import SURGERY, Leaf, ModelAdapter, OptimizerSpec, Weights, short
 from nbtrain.engine.models.library_internals import OVERWRITTEN
 from nbtrain.engine.models.pytree_graph import MODEL, OPT_STATE, STATE, PytreeGraph
 from nbtrain.engine.models.pytree_leaves import (
@@ -103,16 +103,16 @@ class PytreeAdapter(ModelAdapter):
         if numbers and not self._has_told_of_numbers:
             self._has_told_of_numbers = True
             notice(
-                f"{_short(numbers[0])} is a Python number, which no checkpoint holds: build the "
+                f"{short(numbers[0])} is a Python number, which no checkpoint holds: build the "
                 "model with its new value when you resume. As an array it would be saved."
             )
         setattr(self, name, tree)
 
     def select_weights(self, only: Any, stored: Container[str] = ()) -> Weights:
-        skeletons, arrays = self._split(lambda name: _short(name) in stored)
-        weights = {_short(name): x for name, x in self._weights(arrays).items()}
+        skeletons, arrays = self._split(lambda name: short(name) in stored)
+        weights = {short(name): x for name, x in self._weights(arrays).items()}
         if only is not None:
-            own = list(map(_short, skeletons[MODEL].names))
+            own = list(map(short, skeletons[MODEL].names))
             is_tree = not callable(only) or jax.tree.leaves(only)[0] is not only
             names = [name for name in weights if name in own or not is_tree]
             weights = {name: weights[name] for name in choose(only, "only", names, own)}
@@ -126,25 +126,22 @@ class PytreeAdapter(ModelAdapter):
     def optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.optimizer.tx, self.optimizer._trainable)
 
-    def optimizer_state(self) -> Any:
-        return self.optimizer.opt_state
-
     def with_optimizer(self, optimizer: Any, trainable: Any, mesh: MeshConfig) -> "PytreeAdapter":
         if (own := self.optimizer) is not None:
             optimizer = own.tx if optimizer is None or optimizer is own else optimizer
             trainable = own._trainable if trainable is None else trainable
         tx = optimizers.checked(optimizer, "an Optax transformation, such as optax.adam(1e-3)")
         skeleton, arrays = split(self.model, MODEL)
-        names = list(map(_short, self._params(self._weights(arrays))))
+        names = list(map(short, self._params(self._weights(arrays))))
         if not names:
             raise ValueError(
                 "The model holds no array of floats to train. Make its parameters with jax.numpy."
             )
         if trainable is not None and trainable is not nnx.Param:
-            names = choose(trainable, "trainable", names, map(_short, skeleton.names))
+            names = choose(trainable, "trainable", names, map(short, skeleton.names))
         elif own is None:
             _tell_of_surprises(self.model, names)
-        chosen = {name: arrays[name] for name in (f"{MODEL}.{short}" for short in names)}
+        chosen = {name: arrays[name] for name in (f"{MODEL}.{one}" for one in names)}
         params = skeleton.treedef.unflatten(map(chosen.get, skeleton.names))
         with jax.set_mesh(mesh.jax_mesh):
             opt_state = jax.eval_shape(tx.init, params) if mesh.compile_only else tx.init(params)
@@ -194,7 +191,7 @@ class PytreeAdapter(ModelAdapter):
         for name, shape in self.optimizer._shapes.items():
             if (now := getattr(arrays.get(name), "shape", "no array")) != shape:
                 raise ValueError(
-                    f"The optimizer trains {_short(name)} of shape {shape}, and the model now has "
+                    f"The optimizer trains {short(name)} of shape {shape}, and the model now has "
                     f"{now} there. {SURGERY}"
                 )
 
@@ -220,14 +217,10 @@ def _on_the_mesh(box: Any) -> Any:
     return linen.logical_to_mesh_axes(spec, box.rules)  # type: ignore[attr-defined]
 
 
-def _short(name: str) -> str:
-    return name.removeprefix(f"{MODEL}.")
-
-
 def _tell_of_surprises(model: Any, trained: list[str]) -> None:
     if floats := [k for k, x in loose_numbers(model, MODEL).items() if type(x) is float]:
         notice(
-            f"{', '.join(map(_short, floats[:3]))}: a Python float is not trained. To train it, "
+            f"{', '.join(map(short, floats[:3]))}: a Python float is not trained. To train it, "
             "make it an array, such as jnp.array(0.0)."
         )
     if any(name.startswith("batch_stats.") for name in trained):

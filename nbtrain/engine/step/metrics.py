@@ -78,6 +78,12 @@ class Mean:
 Measures = OrderedDict[str, Mean | Tensor]  # a plain dict would come out of JAX sorted
 
 
+def loss_of(measures: Measures) -> Mean:
+    loss = measures["loss"]
+    assert isinstance(loss, Mean)
+    return loss
+
+
 def divide(total: Any, weight: Any) -> Any:
     """With no weight at all, the total and its gradient are zero, and stay so."""
     return (

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nbtrain.engine.models.adapter import replaced
-from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor, divide
+from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor, divide, loss_of
 from nbtrain.engine.step.products import flattened
 from nbtrain.engine.step.tracing import trace
 
@@ -61,9 +61,7 @@ def accumulate(
         (name, _join([(r, count, found[name]) for r, count, found in groups], rows))
         for name in groups[0][2]
     )
-    loss = joined["loss"]
-    assert isinstance(loss, Mean)
-    weight = loss.pooled()[1]
+    weight = loss_of(joined).pooled()[1]
     pairs = zip(total, traced.result[0], strict=True)
     return changes, [divide(g, weight).astype(like.dtype) for g, like in pairs], joined
 

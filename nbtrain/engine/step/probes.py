@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from nbtrain.engine.models.adapter import ModelGraph
+from nbtrain.engine.models.adapter import ModelGraph, short
 from nbtrain.engine.step.metrics import Measures, Rows, Tensor, as_stored, reduce, wide
 
 LAYERS = "layers/norms"
@@ -25,8 +25,8 @@ Probe = Callable[[Observed], Mapping[str, Any]]  # it returns metrics, as a loss
 
 
 def attach(measures: Measures, probes: Sequence[Probe], seen: Observed, rows: Rows) -> Measures:
-    """Add the probes' metrics. The user's own of the same name wins."""
-    for probe in probes:
+    """Add the probes' metrics, and the hyperparameters. The user's own of the same name wins."""
+    for probe in (*probes, hyperparams):
         for name, value in probe(seen).items():
             measures.setdefault(name, reduce(name, value, rows))
     return measures
@@ -46,7 +46,7 @@ def layers(seen: Observed) -> dict[str, Any]:
         for kind, arrays in kinds.items()
         if arrays
     }
-    names = [seen.graph.names[i].removeprefix("model.") for i in seen.graph.trainable]
+    names = [short(seen.graph.names[i]) for i in seen.graph.trainable]
     labels = {"norm": list(norms), "parameter": names}
     return {LAYERS: Tensor(jnp.stack([*norms.values()]), "each", labels=labels)} if norms else {}
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from nbtrain._metric_names import is_loss
 from nbtrain.engine.batch_nodes import ColumnOrders, HostColumn, as_given
-from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced
+from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced, short
 from nbtrain.engine.state import Latecomers, TrainState
 from nbtrain.engine.step import probes
-from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor, measure
+from nbtrain.engine.step.metrics import Measures, Rows, Tensor, loss_of, measure
 from nbtrain.engine.step.microbatches import accumulate
 
 _EXTRAS = ("key", "rngs", "step", "training")
@@ -176,8 +176,7 @@ class CustomStep(Step):
         if self.example_probe:
             measures.update(self.example_probe(self, graph, rows, leaves, given))
         seen = probes.Observed(graph, leaves, replaced(leaves, changes))
-        watching = *self.extra_probes, probes.hyperparams
-        return changes, probes.attach(measures, watching, seen, rows)
+        return changes, probes.attach(measures, self.extra_probes, seen, rows)
 
     def is_loss(self, name: str) -> bool:
         """Here no metric is known to be the objective, so any with "loss" as a word may be."""
@@ -197,7 +196,7 @@ class TrainStep(Step):
         def at(params: list[Any]) -> tuple[Any, list[Any]]:
             moved = replaced(leaves, dict(zip(graph.trainable, params, strict=True)))
             _, grads, measures = self._differentiate(graph, rows, moved, given)
-            return _loss(measures).value(), grads[: len(params)]
+            return loss_of(measures).value(), grads[: len(params)]
 
         changes, found, measures = self._differentiate(graph, rows, leaves, given)
         by_leaf = dict(zip(graph.differentiated, found, strict=True))
@@ -205,13 +204,12 @@ class TrainStep(Step):
         # JAX's gradient of a complex weight is the conjugate of the way uphill.
         grads = [jnp.zeros_like(x) if i in scales else _uphill(x) for i, x in by_leaf.items()]
         grads = grads[: len(graph.trainable)]
-        gradient = Gradient(grads, _loss(measures).value(), _with_gradient(at), given.lr_scale)
+        gradient = Gradient(grads, loss_of(measures).value(), _with_gradient(at), given.lr_scale)
         with jax.named_scope("update"):
             now = replaced(leaves, changes)
             changes |= _update(graph, now, gradient, given.fixed.latecomers) | scales
         seen = probes.Observed(graph, leaves, replaced(leaves, changes), grads, given.lr_scale)
-        watching = *self.extra_probes, probes.hyperparams
-        return changes, probes.attach(measures, watching, seen, rows)
+        return changes, probes.attach(measures, self.extra_probes, seen, rows)
 
     def _differentiate(
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
@@ -219,7 +217,7 @@ class TrainStep(Step):
         split = self.microbatches > 1 and rows.each > 1
         if self.microbatches > 1 and graph.overwritten:
             raise ValueError(
-                f"{graph.names[graph.overwritten[0]].removeprefix('model.')} is replaced by its "
+                f"{short(graph.names[graph.overwritten[0]])} is replaced by its "
                 "gradient, as the scales of fp8 layers are, so it cannot be added up over "
                 "microbatches. Leave accumulate out."
             )
@@ -232,7 +230,7 @@ class TrainStep(Step):
                     called = self.call(graph, now, microbatch)
                 returned, changes = self.outcome(graph, now, *called)
                 measures = self.reduce(returned, rows)
-                loss = _loss(measures)
+                loss = loss_of(measures)
                 return loss.pooled()[0] if split else loss.value(), (changes, measures)
 
             params = [leaves[i] for i in graph.differentiated]
@@ -281,9 +279,3 @@ def _with_gradient(at: Callable[[list[Any]], tuple[Any, list[Any]]]) -> Callable
 
 def _is_on_host(node: Any) -> bool:
     return isinstance(node, HostColumn)
-
-
-def _loss(measures: Measures) -> Mean:
-    loss = measures["loss"]
-    assert isinstance(loss, Mean)
-    return loss

@@ -13,6 +13,7 @@ import jax
 import optax
 
 from nbtrain.engine import jax_internals
+from nbtrain.engine.mesh import struct_of
 from nbtrain.engine.models.library_internals import LINEN_SHAPE_CHECK
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -63,14 +64,9 @@ class Traced:
 
 def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Traced:
     """Trace the user's code as it is now."""
-
-    def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
-        weak = getattr(leaf, "weak_type", False)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=weak)
-
     make = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
     with current_code():
-        jaxpr, (changes, result) = make(*jax.tree.map(abstract, (list(leaves), *args)))
+        jaxpr, (changes, result) = make(*jax.tree.map(struct_of, (list(leaves), *args)))
     if any(map(_is_nested, _walk(jaxpr))):
         _Caches.give_up()
     return Traced(jaxpr, changes, result, jaxpr.consts)

@@ -20,7 +20,7 @@ class Refusal:
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=[], meta_fields=["refusal"])
 class HostColumn:
-    """It stands for values that no device takes, such as file names. Any use of it is an error."""
+    """A stand-in for values that no device takes, such as file names. Any use of it is an error."""
 
     def __init__(self, refusal: Refusal) -> None:
         self.refusal = refusal
@@ -53,7 +53,7 @@ class Record:
 
     @staticmethod
     def fields_of(node: Any) -> dict[str, Any] | None:
-        """Those of a dataclass, an attrs class or a namespace; else None."""
+        """The fields of a dataclass, an attrs class or a namespace; else None."""
         kind = type(node)
         if dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
             declared = getattr(kind, "__attrs_attrs__", None) or dataclasses.fields(kind)
@@ -121,7 +121,7 @@ def _is_frame(node: Any) -> bool:
 
 
 def _with_own_classes(batch: Any) -> Any:
-    """Their `__post_init__` has run once, and does not run again."""
+    """The batch with the user's class for each `Record`. No `__post_init__` runs a second time."""
 
     def rebuilt(node: Any) -> Any:
         if not isinstance(node, Record):

@@ -31,14 +31,14 @@ _LANES, _SUBLANE_BYTES = 128, 32  # a TPU's tile: 8 x 128 of 32 bits, or more ro
 
 
 def peak_flops(device_kind: str) -> float | None:
-    """Of one device. The longest name wins, and only whole words match: an L40 is no L4."""
+    """One device's peak FLOP/s, by the longest name whose whole words match: an L40 is no L4."""
     words = device_kind.replace("-", " ") + " "
     names = [name for name in _PEAKS if words.startswith(name + " ")]
     return _PEAKS[max(names, key=len)] * 1e12 if names else None
 
 
 def peak_bytes(platform: str, stats: Mapping[str, int]) -> int:
-    """From `memory_stats()`. On a TPU, programs reserve their activations beside the arrays."""
+    """The peak in `memory_stats()`. On a TPU, programs reserve activations beside the arrays."""
     reserved = stats.get("peak_bytes_reserved", 0) if platform == "tpu" else 0
     peak = stats.get("peak_bytes_in_use", 0) + reserved
     return min(peak, stats.get("bytes_limit") or peak)  # the two peaks may lie apart in time

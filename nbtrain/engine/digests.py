@@ -25,7 +25,7 @@ def of_all(parts: Iterable[object]) -> str:
 
 
 def of_numpy(array: np.ndarray) -> str:
-    """The CRC-32C of its bytes in C order. It copies only a block of rows at a time."""
+    """The CRC-32C of an array's bytes in C order. Only a block of rows is copied at a time."""
     array, crc = np.atleast_1d(array), 0
     rows = max(1, _BLOCK_BYTES // max(1, array[:1].nbytes))
     for start in range(0, len(array), rows):
@@ -34,7 +34,7 @@ def of_numpy(array: np.ndarray) -> str:
 
 
 def of_array(array: Any) -> str:
-    """It does not depend on the sharding. Among several processes, all must call it."""
+    """An array's digest, whatever its sharding. Among several processes, all must call this."""
     return once(array, _of_jax) if isinstance(array, jax.Array) else of_numpy(array)
 
 
@@ -43,7 +43,7 @@ def of_arrays(arrays: dict[str, Any]) -> str:
 
 
 def once(array: jax.Array, digest: Callable[[Any], str]) -> str:
-    """A JAX array never changes, so its digest is kept for as long as it lives."""
+    """`digest(array)`, kept for as long as the array lives, since a JAX array never changes."""
     if (key := (id(array), digest)) not in _known:
         _known[key] = digest(array)
         weakref.finalize(array, _known.pop, key, None).atexit = False
@@ -62,7 +62,7 @@ def _of_jax(array: Any) -> str:
 
 @jax.jit
 def _mixed_sum(array: jax.Array) -> jax.Array:
-    """Each word is mixed with its place. Integer sums are the same in any order."""
+    """The sum of the words, each mixed with its place. Integer sums are the same in any order."""
     array = jax.device_put(array, jax.memory.Space.Device)
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], -1)

@@ -28,10 +28,10 @@ def places(error: BaseException) -> set[str]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA's status comes as either type. TensorStore gives the same one for a disk or a quota."""
+    """Whether a device ran out of memory. TensorStore gives that status for a disk or quota too."""
     text = str(error)
     return (
-        isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        isinstance(error, jax.errors.JaxRuntimeError | ValueError)  # XLA raises either
         and ("RESOURCE_EXHAUSTED" in text or "Out of memory" in text)
         and not re.search(r"OS error|No space left|[Qq]uota|HTTP", text)
     )

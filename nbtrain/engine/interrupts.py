@@ -46,7 +46,7 @@ def interruptible(function: Callable[..., T], *args: Any) -> T:
 
 
 def read_from_a_loader(read: Callable[..., None], *args: Any) -> None:
-    """Here, or on a thread that can be left behind while it is `interruptible`."""
+    """Call `read` on this thread, or on one that can be left behind while in the user's code."""
     if allowed.aside is None:
         read(*args)
     else:

@@ -39,8 +39,8 @@ _watch, _lock, _watchers = _Watch(), threading.Lock(), set[int]()
 
 @contextlib.contextmanager
 def watching_traces(on_trace: Callable[[str], None]) -> Iterator[None]:
-    """Inside, on this thread, JAX reads each numpy array anew, and tells `on_trace` the file of
-    each function that it traces for one of its caches.
+    """A context in which, on this thread, JAX reads each numpy array anew, and tells `on_trace` the
+    file of each function that it traces for one of its caches.
 
     Otherwise JAX reuses its 32-bit copy of a 64-bit array for as long as any jaxpr holds that.
     """
@@ -97,7 +97,7 @@ def context_mesh() -> Mesh:
 
 
 def is_compile_only(device: Any) -> bool:
-    """The devices of a topology can be compiled for, and nothing can be put on them."""
+    """Whether the device is of a topology: it can be compiled for, and can hold no array."""
     return "compile_only" in device.client.runtime_type
 
 
@@ -117,7 +117,7 @@ def _install(canonicalize: Any, begin_trace: Any) -> None:
 
 
 def _read_anew(value: Any) -> Any:
-    """JAX knows an array by its id, and a view has another. One view keeps it one constant."""
+    """Give JAX a view, since it knows an array by its id. One view keeps it one constant."""
     if type(value) in (np.ndarray, np.memmap) and _watch.on_trace is not None:
         value = _watch.views.setdefault(id(value), (value, value.view()))[1]
     return _canonicalize(value)

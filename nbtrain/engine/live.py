@@ -18,8 +18,8 @@ _COPY_BYTES = 32 * 2**20
 
 
 class LiveState:
-    """During a fit `value` is the truth. `push` gives its arrays to the user's objects, and `pull`
-    takes what the user has assigned to them."""
+    """The current `TrainState`. During a fit `value` is the truth: `push` gives its arrays to the
+    user's objects, and `pull` takes what the user has assigned to them."""
 
     def __init__(self, adapter: ModelAdapter, mesh: MeshConfig, seed: int = 0) -> None:
         self.adapter, self.mesh = adapter, mesh
@@ -35,7 +35,7 @@ class LiveState:
 
     @classmethod
     def of(cls, state: TrainState, mesh: MeshConfig, seed: int = 0) -> "LiveState":
-        """With a model and an optimizer of its own. It shares the arrays, and donates copies."""
+        """A live state with its own model and optimizer. It shares arrays, and donates copies."""
         with jax.set_mesh(mesh.jax_mesh):
             adapter = state.graph.adapter(state.leaves)
         live = cls(adapter, mesh, seed)
@@ -128,12 +128,12 @@ class LiveState:
         self.assign(self.value._replace(edited=True))
 
     def lend(self) -> None:
-        """The user may keep the arrays that the model now holds."""
+        """Let the user keep the arrays that the model now holds: they will not be donated."""
         self._ours.clear()
 
     def is_intact(self) -> bool:
-        """After an error of the device. Among several processes one may be gone, and a save would
-        wait for it."""
+        """Whether the state can be saved after an error of the device. Among several processes it
+        cannot: one may be gone, and a save would wait for it."""
         try:
             return not self.mesh.several_hosts and bool(jax.block_until_ready(self.value.leaves))
         except (RuntimeError, ValueError):
@@ -186,7 +186,7 @@ def is_released(leaf: Any) -> bool:
 
 @no_context_mesh()
 def without_zeros(state: TrainState) -> TrainState:
-    """With shapes in the place of a new optimizer's moments, which `zeros` makes again."""
+    """The state with shapes in the place of a new optimizer's moments, which `zeros` remakes."""
     return _released(state, [i for i in state.bulky() if not state.leaves[i].any()])
 
 
@@ -202,7 +202,7 @@ def _released(state: TrainState, indices: Sequence[int]) -> TrainState:
 
 @no_context_mesh()
 def _with_copies(leaves: list[Any], indices: list[int]) -> list[Any]:
-    """A transfer compiles nothing, but it takes no keys, and no array that spans processes."""
+    """Copy some leaves. A transfer compiles nothing, but takes no key and no multi-host array."""
     chosen = {i: leaves[i] for i in indices}
     local = {i: x for i, x in chosen.items() if x.is_fully_addressable}
     plain = {i: x for i, x in local.items() if isinstance(x.dtype, np.dtype)}
@@ -211,7 +211,7 @@ def _with_copies(leaves: list[Any], indices: list[int]) -> list[Any]:
 
 
 def _as_array(name: str, leaf: Any, old: Any, abstract_is_fine: bool) -> Any:
-    """A Python number is weakly typed, as under `jax.jit`, or like the float that it replaces."""
+    """A leaf as an array. A Python number is weak, as under `jit`, or like the float before it."""
     if isinstance(leaf, jax.ShapeDtypeStruct) and abstract_is_fine:
         return leaf
     if isinstance(leaf, jax.Array):

@@ -18,13 +18,13 @@ _HOST_BYTES: int = psutil.virtual_memory().total
 
 @contextlib.contextmanager
 def no_context_mesh() -> Iterator[None]:
-    """Under the user's `jax.set_mesh`, JAX refuses to compute on arrays of another mesh."""
+    """Suspend the user's `jax.set_mesh`, under which JAX refuses arrays of another mesh."""
     with jax.set_mesh(jax_internals.NO_MESH):
         yield
 
 
 class MeshConfig:
-    """`axis` is the replicas'. By default that is "data", or else the first."""
+    """A mesh, and the `axis` of its replicas. By default that is "data", or else the first."""
 
     def __init__(self, mesh: Mesh | None, fsdp: bool, axis: str | None = None) -> None:
         if mesh is not None and not (isinstance(mesh, Mesh) and mesh.axis_names):
@@ -91,7 +91,7 @@ class MeshConfig:
         return array if is_there else jax.device_put(array, jax.memory.Space.Device)
 
     def stored(self, array: jax.Array, struct: jax.ShapeDtypeStruct) -> jax.Array:
-        """The way back."""
+        """Within a program, a state array back where it is kept: the inverse of `fetched`."""
         if struct.sharding.memory_kind == self.replicated.memory_kind:
             return self.constrain(array, struct.sharding)
         return jax.device_put(array, struct.sharding)
@@ -149,7 +149,7 @@ class MeshConfig:
         return max((limit for _, limit in self.memory()), default=0) or None
 
     def peak_flops(self) -> float | None:
-        """Of all devices together, where their maker publishes it."""
+        """The peak FLOP/s of all devices together, where their maker publishes it."""
         one = chips.peak_flops(self.replicas[0][0].device_kind)
         return one and one * self.jax_mesh.size
 
@@ -163,7 +163,7 @@ class MeshConfig:
 
     @functools.cached_property
     def _device_bytes(self) -> int:
-        """Never what is free, so that every fit of a job makes the same choices."""
+        """A device's whole memory, never what is free, so that all fits make the same choices."""
         return self.memory_limit() or _HOST_BYTES // self.jax_mesh.size
 
     def _memory_stats(self, device: Any) -> dict[str, int]:
@@ -224,7 +224,7 @@ def is_key(array: Any) -> bool:
 
 
 def check_range(name: str, array: np.ndarray, dtype: np.dtype) -> None:
-    """JAX narrows 64-bit integers without a word, which would turn ids into other ids."""
+    """Refuse integers that do not fit. JAX narrows them silently, turning ids into other ids."""
     if dtype.kind in "iu" and dtype.itemsize < array.dtype.itemsize and array.size:
         low, high, limits = array.min(), array.max(), np.iinfo(dtype)
         if low < limits.min or high > limits.max:

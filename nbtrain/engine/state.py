@@ -81,7 +81,7 @@ class Latecomers(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """`leaves` are the arrays of the model and the optimizer, in the order of `graph.names`."""
+    """A job at one step. `leaves` are the model's and optimizer's arrays, as in `graph.names`."""
 
     graph: ModelGraph
     leaves: list[Any]
@@ -115,11 +115,11 @@ class TrainState(NamedTuple):
         return list(sizes) if sum(sizes.values()) > BULKY_BYTES else []
 
     def with_change(self, name: str, value: Any) -> TrainState:
-        """It replaces a change of that name since the last step."""
+        """The state with this change, which replaces one of that name since the last step."""
         return self._replace(changes=tuple((dict(self.changes) | {name: value}).items()))
 
     def with_arrays(self, arrays: dict[str, Any]) -> TrainState:
-        """With some leaves replaced by arrays that are in place, and may have other dtypes."""
+        """The state with some leaves replaced by arrays that are in place, in any dtypes."""
         leaves = list((self.arrays() | arrays).values())
         graph = self.graph.with_dtypes(leaves)
         return self._replace(graph=graph, leaves=leaves, revision=self.revision + 1)

@@ -10,7 +10,7 @@ from nbtrain.engine.models import kinds
 
 
 def captured() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Within the context, a thread has the mesh and the settings that this one has now."""
+    """A context in which another thread has the mesh and the settings that this one has now."""
     public = list(vars(jax).values())  # not enough alone: an older JAX has no public `enable_x64`
     values = [(one, one.value) for one in jax_internals.settings()]
     mesh, rules = jax_internals.context_mesh(), kinds.axis_rules()

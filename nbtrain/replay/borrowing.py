@@ -13,8 +13,8 @@ from nbtrain.engine.data import epochs
 
 @contextlib.contextmanager
 def borrowed(data: Any) -> Iterator[Any]:
-    """Afterwards the loader, its sampler and its data set have their attributes, their epochs and
-    their random generators as before, and so have `random` and numpy."""
+    """A context after which the loader, its sampler and its data set have their attributes, their
+    epochs and their random generators as before, and so have `random` and numpy."""
     owner = getattr(data, "__self__", data)  # of a method, whose cursor may be an attribute
     spaces = [x for one in epochs.parts(owner) if type(x := getattr(one, "__dict__", None)) is dict]
     with contextlib.ExitStack() as stack:

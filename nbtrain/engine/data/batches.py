@@ -33,8 +33,8 @@ class Columns:
 
     @classmethod
     def of(cls, data: Any, *, scalars: bool = True) -> "Columns":
-        """A list is a part of the tree, unless that leaves arrays of different lengths and it has
-        an entry for each row, as a list of each picture's boxes has."""
+        """The data's columns. A list is a part of the tree, unless that leaves arrays of different
+        lengths and it has an entry for each row, as a list of each picture's boxes has."""
         columns = cls._read(data, _is_column)
         lengths = columns._lengths(scalars)
         for rows in sorted(lengths, reverse=True)[:8] if len(lengths) > 1 else ():
@@ -101,7 +101,7 @@ class Columns:
 
 
 def is_empty(batch: Any) -> bool:
-    """As `Columns.is_empty`. It is quick for most batches, since a resume may skip many."""
+    """Whether a batch has no rows. It is quick for most batches, since a resume may skip many."""
     has_rows = any(any(getattr(leaf, "shape", [])[:1]) for leaf in jax.tree.leaves(batch))
     return not has_rows and Columns.of(batch).is_empty
 
@@ -123,7 +123,7 @@ def _device_dtype(array: np.ndarray) -> np.dtype:
 
 
 def _as_tree(data: Any, is_column: Callable[[Any], bool]) -> Any:
-    """Mappings become dicts, and DataFrames `Frame`s. Lists of plain values become leaves."""
+    """The data with dicts for mappings, `Frame`s for DataFrames, and leaves for plain lists."""
 
     def convert(node: Any) -> Any:
         if (fields := _fields(node)) is None:
@@ -166,7 +166,7 @@ class _Listed:
 
 
 def _is_column(node: Any) -> bool:
-    """A list of numbers, perhaps nested; or a list or a tuple of names, paths and the like."""
+    """Whether it is a list of numbers, perhaps nested; or a list or tuple of names or the like."""
     if not isinstance(node, list) and type(node) is not tuple:
         return False
     first = node
@@ -206,7 +206,7 @@ def _as_array(leaf: Any) -> np.ndarray:
 
 
 def _refuse_other_containers(leaf: Any) -> None:
-    """numpy would make a scalar of these, or one array of all their columns."""
+    """Refuse the containers of which numpy would make a scalar, or one array of all columns."""
     for attribute, way in _CONTAINERS.items():
         if hasattr(type(leaf), attribute) or attribute in getattr(leaf, "__dict__", ()):
             raise TypeError(f"The data holds a {type(leaf).__name__}, and arrays are needed. {way}")
@@ -235,7 +235,7 @@ def _is_blank(cell: object) -> bool:
 
 
 def _why_rounded(array: np.ndarray) -> str:
-    """The same for a column of integers with a blank cell, which pandas turns into floats."""
+    """As `_why_on_host`, the reason for integers with a blank cell, which pandas makes floats."""
     if array.dtype != np.float64 or array.ndim != 1 or _device_dtype(array) == array.dtype:
         return ""
     if mapped_file(array) is not None or not (blank := np.isnan(array)).any():

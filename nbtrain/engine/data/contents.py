@@ -37,7 +37,7 @@ class Contents:
 
 
 def digest_of(columns: Columns) -> str:
-    """Of the names, the shapes and the values. Of Python's objects, only texts count."""
+    """A digest of the names, the shapes and the values. Of Python's objects, only texts count."""
     layout = column_orders(columns.treedef.unflatten(columns.arrays))
     triples = zip(columns.names, columns.arrays, columns.given, strict=True)
     own = [(name, x.shape, x.dtype.name, _digest(x, given)) for name, x, given in triples]

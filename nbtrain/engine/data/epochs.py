@@ -40,7 +40,7 @@ def end_epoch(loader: Any) -> None:
 
 
 def catch_up(loader: Any, number: int) -> None:
-    """Bring such a loader to pass `number`, as a new one needs after a resume, and begin that."""
+    """Bring a Keras-style loader to pass `number`, as one needs after a resume, and begin that."""
     if callable(getattr(loader, "on_epoch_end", None)):
         begin = getattr(loader, "on_epoch_begin", lambda: None)
         if (ended := getattr(loader, _ENDED, 0)) > number > 0:
@@ -55,7 +55,7 @@ def catch_up(loader: Any, number: int) -> None:
 
 
 def random_states(iterable: Any) -> list[str] | None:
-    """Those of the generators from which a PyTorch `DataLoader` is about to draw its order."""
+    """The states of the generators from which a PyTorch `DataLoader` is about to draw its order."""
     states = [zlib.compress(one.get_state().numpy().tobytes()) for one in _generators(iterable)]
     return [base64.b64encode(state).decode() for state in states] or None
 
@@ -74,7 +74,7 @@ def set_random_states(iterable: Any, states: list[str], number: int) -> None:
 
 @contextlib.contextmanager
 def preserved(data: Any) -> Iterator[None]:
-    """Afterwards, a loader's epochs and generators are as before."""
+    """A context after which a loader's epochs and generators are as before."""
     generators = [(one, one.get_state()) for one in _generators(data)]
     targets = [(one, _epoch_of(one), getattr(one, _LAST_SET, 0)) for one in _targets(data)]
     try:

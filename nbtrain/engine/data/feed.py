@@ -34,12 +34,12 @@ class Feed(abc.ABC):
 
     @property
     def holds_batches(self) -> bool:
-        """Whether it has read ahead."""
+        """Whether the feed has read ahead."""
         return False
 
     @property
     def resident_bytes(self) -> int:
-        """What its data takes on each device for the whole fit."""
+        """The bytes that the data takes on each device for the whole fit."""
         return 0
 
     def identify(self) -> tuple[dict[str, Any] | None, int | None]:
@@ -50,7 +50,7 @@ class Feed(abc.ABC):
 
     @property
     def digest(self) -> str | None:
-        """Of the contents of an `Arrays`."""
+        """The digest of the contents of an `Arrays`."""
         return None if self.arrays is None else self.arrays._contents.digest
 
     def position(self) -> DataPosition:
@@ -62,14 +62,14 @@ class Feed(abc.ABC):
         self.loader_epoch = self.loader_random = None
 
     def next_pass(self) -> None:
-        """All batches of this pass are used."""
+        """Go to the next pass, once all batches of this one are used."""
         self.seek(self.passes + 1, 0)
 
     def advance(self, count: int) -> None:
         self.index += count
 
     def recover(self, *, signalled: bool) -> None:  # noqa: B027
-        """The fit is over. A signal that has ended it may have hit the loader's workers too."""
+        """Get ready for another fit. A signal that ended this one may have hit the loader too."""
 
     def offer(self) -> list[int]:
         """What the other processes must know of the staged batches, always in as many numbers."""
@@ -84,11 +84,11 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def spec(self) -> BatchSpec | None:
-        """The next batch's, or None at the pass's end."""
+        """The next batch's spec, or None at the pass's end."""
 
     @abc.abstractmethod
     def specs(self, count: int) -> list[BatchSpec]:
-        """Those of the next `count` batches, as far as they are known without reading."""
+        """The specs of the next `count` batches, as far as they are known without reading."""
 
     @abc.abstractmethod
     def peek(self, limit: int, give_up: GiveUp | None = None) -> BatchSlice | None:

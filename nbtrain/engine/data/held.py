@@ -33,7 +33,7 @@ class HeldBatches:
         self._stacks.append(_Held(passes, first, staged))
 
     def retire(self, staged: StagingBuffer) -> None:
-        """The feed is done with this buffer, so from now on it counts against the budget."""
+        """Count a buffer that the feed is done with against the budget, and drop the oldest."""
         self._retired.append((staged, nbytes := staged.retire()))
         self._retired_bytes += nbytes
         while self._retired_bytes > MAX_BYTES or len(self._retired) > _MAX_STACKS:

@@ -68,7 +68,7 @@ class HostFeed(Feed):
         return [self._buffers[0].spec] if self._buffers and count > 0 else []
 
     def peek(self, limit: int, give_up: GiveUp | None = None) -> BatchSlice | None:
-        """A loader's error comes after the batches before it."""
+        """Up to `limit` staged batches. A loader's error comes after the batches before it."""
         staged = self._head(limit, give_up)
         if staged is None:
             self._raise_error()
@@ -187,7 +187,7 @@ class HostFeed(Feed):
                 return
 
     def _open_pass(self) -> Iterator[Any]:
-        """A pass that was begun keeps the epoch that its loader had then, or else is left alone."""
+        """The pass's iterator. A begun pass keeps its loader's epoch of then, or is left alone."""
         iterable = sources.iterable_of(self.data) if self.arrays is None else self.arrays
         if self.sets_epochs and not self.one_shot:
             epochs.catch_up(iterable, self.passes)

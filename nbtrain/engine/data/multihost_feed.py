@@ -37,8 +37,8 @@ class _Stack:
 
 
 class MultihostFeed(HostFeed):
-    """A batch is the processes' rows in order. All take each slice together. A pass of training
-    ends for all when it ends for one. In any other, those that have ended give no more rows."""
+    """Feeds the processes' rows in order as one batch. All take each slice together. A training
+    pass ends for all when it ends for one. In any other, one that has ended gives no more rows."""
 
     def __init__(self, data: Any, mesh: MeshConfig, before_reading: Callable[[], None]) -> None:
         self._whole_mesh, self._own_mesh = mesh, _own_replicas(mesh)
@@ -46,7 +46,7 @@ class MultihostFeed(HostFeed):
         super().__init__(data, self._own_mesh or alone, before_reading)
 
     def identify(self) -> tuple[dict[str, Any] | None, int | None]:
-        """All must decide alike whether a resume goes on with the same data."""
+        """The settings and the shortest length, so that all processes judge a resume alike."""
         settings, own = super().identify()
         lengths = hosts.from_each(lambda: own)
         return settings, None if None in lengths else min(lengths)
@@ -124,7 +124,7 @@ class MultihostFeed(HostFeed):
         return ended
 
     def prefetch(self, count: int, give_up: GiveUp, *, last: bool) -> bool:
-        """It never gives up, so that all processes cut their stacks alike."""
+        """Stage the batches without giving up, so that all processes cut their stacks alike."""
         staged = super().prefetch(count, lambda: False, last=last)
         if staged and not (last and self.one_shot):
             self._look_ahead()
@@ -139,7 +139,7 @@ class MultihostFeed(HostFeed):
         self._forget_offers()
 
     def _end_pass(self) -> None:
-        """Another process's data may end sooner, so the length is left to `at_end`."""
+        """End the pass, but leave the length to `at_end`: another process's data may end sooner."""
         length = self.length
         super()._end_pass()
         self.length = length
@@ -148,11 +148,11 @@ class MultihostFeed(HostFeed):
         self._offered, self._after = [deque[_Stack]()], [_UNKNOWN]
 
     def _next_comes(self) -> set[int]:
-        """For the processes whose offers are used up."""
+        """What comes next for the processes whose offers are used up."""
         return {after for own, after in zip(self._offered, self._after, strict=True) if not own}
 
     def _look_ahead(self) -> None:
-        """One batch more tells whether the pass ends with the staged ones."""
+        """Read one batch more, which tells whether the pass ends with the staged ones."""
         if self._can_read() and not (self._buffers and self._buffers[-1].open):
             self._read(1, None)
 
@@ -185,7 +185,7 @@ class MultihostFeed(HostFeed):
         return BatchSlice(spec, stack, [], start, count, staged.is_bulky)
 
     def _gathered_slice(self, staged: StagingBuffer, rows: list[int]) -> BatchSlice:
-        """Uneven rows belong to other processes' replicas, so all get the whole batch."""
+        """One whole batch on all processes, since uneven rows belong to other ones' replicas."""
         leaves = []
         for buffer in staged.buffers:
             own = buffer[min(staged.taken, staged.count - 1), ...]  # if ended, for its shape

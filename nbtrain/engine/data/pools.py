@@ -16,7 +16,7 @@ _placed: weakref.WeakKeyDictionary["Pool", None] = weakref.WeakKeyDictionary()  
 
 
 class Pool:
-    """It goes to the devices when it is read, and leaves them when another needs the room."""
+    """Rows that go to the devices when they are read, and leave when others need the room."""
 
     def __init__(self, leaves: list[np.ndarray], whole: BatchSpec) -> None:
         self._leaves, self._whole = leaves, whole
@@ -45,6 +45,6 @@ class Pool:
 
 
 def _own(leaf: np.ndarray, dtype: np.dtype, mesh: MeshConfig) -> np.ndarray:
-    """On a CPU, JAX may use the array's own memory, where a later change would show at once."""
+    """The array, copied on a CPU, where JAX may use its memory and a change would show at once."""
     is_fixed = mapped_file(leaf) is not None and not leaf.flags.writeable
     return np.array(leaf, dtype, copy=True if mesh.platform == "cpu" and not is_fixed else None)

@@ -16,7 +16,7 @@ from nbtrain.engine.live import LiveState
 
 
 def open_feed(data: Any, live: LiveState, what: str = "data", beside: Iterable[Feed] = ()) -> Feed:
-    """An `Arrays` lies on the devices if it fits there `beside` the other feeds of its fit."""
+    """The data's feed. An `Arrays` lies on the devices if it fits `beside` the other feeds."""
     sources.check(data, what)
     mesh = live.mesh
     if isinstance(data, Arrays):
@@ -92,7 +92,7 @@ class TrainingFeeds:
         self._live.update(position=feed.position())
 
     def adopt(self, feed: Feed) -> None:
-        """A one-shot iterator's feed that has been read up to the position already."""
+        """Take over a one-shot iterator's feed that has been read up to the position already."""
         self._parked.append(feed)
 
     def _open(self, data: Any) -> Feed:

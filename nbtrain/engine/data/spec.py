@@ -36,7 +36,7 @@ class BatchSpec(NamedTuple):
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
 
     def device_bytes(self, mesh: MeshConfig) -> int:
-        """Of one batch that lies whole on a device, with the chip's padding."""
+        """The bytes of one batch that lies whole on a device, with the chip's padding."""
         pairs = zip(self.shapes, self.dtypes, strict=True)
         return sum(chips.matrix_bytes(mesh.platform, *pair) for pair in pairs)
 
@@ -52,7 +52,7 @@ class BatchSpec(NamedTuple):
         return self._replace(shapes=shapes, capacity=capacity)
 
     def without(self, refusals: dict[int, Refusal]) -> BatchSpec:
-        """With some of the arrays left on the host."""
+        """The spec with some of its arrays left on the host."""
         if not refusals:
             return self
         if not any(shape for i, shape in enumerate(self.shapes) if i not in refusals):
@@ -64,7 +64,7 @@ class BatchSpec(NamedTuple):
         return self._replace(treedef=treedef, shapes=shapes, dtypes=dtypes)
 
     def out_of_range(self, arrays: dict[int, np.ndarray]) -> dict[int, Refusal]:
-        """For those of its arrays that hold integers too wide for the devices, such as ids."""
+        """A refusal for each array that holds integers too wide for the devices, such as ids."""
         refusals, names = {}, list(self.describe()) if arrays else []
         for i, array in arrays.items():
             try:
@@ -77,7 +77,7 @@ class BatchSpec(NamedTuple):
         return self.treedef.unflatten(map(jax.ShapeDtypeStruct, self.shapes, self.dtypes))
 
     def stack(self, mesh: MeshConfig) -> list[jax.ShapeDtypeStruct]:
-        """Rows are padded for the transfer alone: `read` cuts them back."""
+        """A stack's shapes. Rows are padded for the transfer alone: `read` cuts them back."""
 
         def stacked(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             if not shape:
@@ -129,11 +129,11 @@ class BatchSlice(NamedTuple):
 
 
 def flat_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """That of an array in a pool. A TPU pads the last axis to 128, be it an image's 3 colours."""
+    """An array's shape in a pool. A TPU pads the last axis to 128, be it an image's 3 colours."""
     return (shape[0], math.prod(shape[1:])) if len(shape) > 2 else shape
 
 
 def take_rows(pool: list[Any], rows: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
-    """The rows come in the shapes that they have in a batch."""
+    """Some rows of a pool, in the shapes that they have in a batch."""
     taken = (x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False) for x in pool)
     return [x.reshape(*rows.shape, *shape[1:]) for x, shape in zip(taken, shapes, strict=True)]

@@ -72,7 +72,7 @@ class StagingBuffer:
         return True
 
     def keep_on_the_host(self, columns: Columns) -> None:
-        """Those columns of the newest batch that no device takes."""
+        """Keep the columns of the newest batch that no device takes."""
         if own := {i: columns.arrays[i].copy() for i in columns.on_host}:
             self._on_host[self.count - 1] = columns.treedef, own
 
@@ -124,7 +124,7 @@ class StagingBuffer:
 
 
 def _capacity(spec: BatchSpec, mesh: MeshConfig) -> int:
-    """It depends on the shapes and the devices alone, so that all fits have one program."""
+    """A stack's length, from the shapes and the devices alone, so all fits have one program."""
     small = min(_SMALL_BATCHES, _SMALL_BYTES // max(1, spec.batch_bytes))
     if small >= _LARGE_BATCHES:
         return small
@@ -141,7 +141,7 @@ def _lengthener(capacity: int, shardings: tuple[Any, ...]) -> Any:
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """On a CPU, JAX takes a buffer at a multiple of 64 bytes without copying it."""
+    """An empty buffer at a multiple of 64 bytes, which JAX on a CPU takes without copying it."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64

@@ -28,7 +28,7 @@ class Executable:
         self._job = worker.submit(lowered.compile)
 
     def compiled(self, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
-        """Waits for it. A compilation that has failed elsewhere is done again, for its error."""
+        """Wait for the program. A compilation that failed elsewhere is redone, for its error."""
         if self._job is not None:
             with contextlib.suppress(CancelledError):
                 self._job.exception()
@@ -45,7 +45,7 @@ _recent: OrderedDict[Executable, None] = OrderedDict()
 
 
 def find(key: Hashable, *, keep: bool) -> Executable:
-    """Without `keep` it lasts only while a Trainer holds it, as suits one that holds user data."""
+    """The key's program. Without `keep`, as for one with user data, it lasts only while held."""
     with _lock:
         executable = _alive.setdefault(key, Executable())
         if keep:

@@ -19,7 +19,7 @@ class Clock:
 
     @contextlib.contextmanager
     def spending(self, name: str) -> Iterator[None]:
-        """What is spent on something else within it counts only there."""
+        """Count the time inside under `name`, except what is spent on something else within."""
         began = time.perf_counter() - sum(self.spent.values())
         try:
             yield

@@ -100,12 +100,12 @@ class ChunkProgram:
 
     @functools.cached_property
     def identity(self) -> int:
-        """The same for programs that take the same time."""
+        """A hash that is the same for programs that take the same time."""
         return hash(self._fingerprint.structure)
 
     @functools.cached_property
     def digest(self) -> tuple[str, str]:
-        """Of the batch's shapes, and of all that a step does with it. Any process gets the same."""
+        """Digests of the batch's shapes and of all that a step does, the same in any process."""
         executable = self.executable()
         executable.digest = executable.digest or self._fingerprint.digest()
         constants = map(digests.of_array, self._constants.values)
@@ -170,8 +170,8 @@ class ChunkProgram:
         return list(map(struct, self._constants.values))
 
     def _would_hold_the_host(self) -> bool:
-        """On a GPU, XLA reads a loop's condition back after each turn, on the caller's thread. So
-        no batch is loaded meanwhile. Only short steps gain more from the loop than they lose."""
+        """Whether a loop costs more than it gains, as it does on a GPU for all but short steps: XLA
+        reads its condition back after each turn on the caller's thread, so no batch is loaded."""
         if self._mesh.platform != "gpu":
             return False
         is_long = self.flops >= _LONG_STEP_FLOPS * self._mesh.jax_mesh.size
@@ -202,7 +202,7 @@ class ChunkProgram:
         return inputs, outputs, self.training, guard, loop, repr(settings)
 
     def _casts(self) -> Any:
-        """A loop's state keeps its types, so a variable first needs the one that a step gives."""
+        """The variables that must first take the type that a step gives, as a loop keeps types."""
         for i, new in self.step.changes.items():
             name, old = self.graph.names[i], self.graph.structs[i]
             if new.shape != old.shape:
@@ -216,7 +216,7 @@ class ChunkProgram:
     def _chunk(
         self, written: Any, others: Any, fixed: Any, data: Any, carried: Any, where: Any
     ) -> Any:
-        """Gives the written leaves, the table and the tensors."""
+        """The program itself, which gives the written leaves, the table and the tensors."""
         mesh, structs = self._mesh, self.graph.structs
         (constants, key, lr_scale), (stack, pool) = fixed, data
         start, count, first_step, first_index = where

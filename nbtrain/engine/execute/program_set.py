@@ -32,8 +32,8 @@ class EarlierCalls:
 
 
 class ProgramSet:
-    """Tracing stays on the caller's thread, whose JAX settings the user's function must see. Only
-    XLA's part, which needs no GIL, goes to another."""
+    """Traces and compiles a call's programs. Tracing stays on the caller's thread, whose JAX
+    settings the user's function must see. Only XLA's part, which needs no GIL, goes to another."""
 
     def __init__(self, live: LiveState, earlier: EarlierCalls, guard: bool = False) -> None:
         self._live, self._earlier, self._guard = live, earlier, guard
@@ -69,7 +69,7 @@ class ProgramSet:
         return program
 
     def labels(self, name: str, *, training: bool) -> Any:
-        """Those of the `Tensor` of this name."""
+        """The labels of the `Tensor` of this name."""
         own = (one for (step, _), one in self._programs.items() if step.training == training)
         return next((one.tensors[name].labels for one in own if name in one.tensors), None)
 
@@ -86,7 +86,7 @@ class ProgramSet:
             self._count(step, program.spec)
 
     def begin_fit(self, upcoming: Iterable[tuple[Step, BatchSpec]]) -> None:
-        """A fit will need these programs, in this order. They compile one after another, while
+        """Start compiling the programs that a fit will need, one after another in this order, while
         the data goes to the devices, the display opens, and the first of them already trains."""
         self._earlier.evaluated = None
         for step, spec in upcoming:
@@ -127,8 +127,8 @@ class ProgramSet:
         return executable
 
     def _keep_one_objective(self, step: Step) -> None:
-        """A new shape is traced late, and gets the code as it is now. If an earlier shape would
-        now be traced differently, all shapes switch to the new code."""
+        """Switch all shapes to the new code, if an earlier shape would now be traced differently.
+        A new shape is traced late, and gets the code as it is then."""
         for other, spec in sorted(self._programs, key=lambda pair: pair[0] is not step)[:1]:
             if not self._is_unchanged(other, self._programs[other, spec]):
                 self._programs, self._earlier.trained = {}, {}

@@ -36,7 +36,7 @@ class Dispatch:
         return isinstance(self.table, np.ndarray) or bool(self.table.is_ready())
 
     def fetch(self) -> None:
-        """The host waits for the device here."""
+        """Bring the results to the host, which waits for the device here."""
         if isinstance(self.table, np.ndarray):
             return
         table = np.asarray(self.table)[: self.count]
@@ -150,7 +150,7 @@ def _each(dispatches: Sequence[Dispatch]) -> dict[str, np.ndarray]:
 
 
 def join_batches(batches: np.ndarray) -> np.ndarray:
-    """Along their first axes. Rows of different shapes give an array with one entry for each."""
+    """Join batches along their first axes. Rows of different shapes give one entry for each."""
     if batches.dtype != object:
         return batches.reshape(-1, *batches.shape[2:]) if batches.ndim > 1 else batches
     parts = [np.atleast_1d(batch) for batch in batches]

@@ -18,7 +18,7 @@ _SMALL = 2**20
 
 @no_context_mesh()
 def non_finite_weights(state: TrainState) -> list[str]:
-    """Only trained weights count: a mask or a running minimum may well be infinite."""
+    """The trained weights that are not finite. A mask or a running minimum may well be infinite."""
     graph = state.graph
     indices = [i for i in graph.trainable if jnp.issubdtype(graph.structs[i].dtype, jnp.inexact)]
     weights = [state.leaves[i] for i in indices]

@@ -123,7 +123,7 @@ class ModelAdapter(abc.ABC):
 
     @abc.abstractmethod
     def read(self, written: Sequence[Any]) -> list[Leaf] | None:
-        """Their leaves, or None if they still hold those last `written`, in the same structure."""
+        """The objects' leaves, or None if they still hold those `written`, in that structure."""
 
     @abc.abstractmethod
     def describe(self, leaves: Sequence[Any], structs: tuple[Any, ...]) -> ModelGraph:
@@ -131,10 +131,10 @@ class ModelAdapter(abc.ABC):
 
     @abc.abstractmethod
     def write(self, leaves: Sequence[Any]) -> None:
-        """Make them hold these arrays."""
+        """Make the model and the optimizer hold these arrays."""
 
     def assign(self, name: str, tree: Any) -> None:
-        """The user has assigned to the Trainer's `model` or `state`."""
+        """Take what the user has assigned to the Trainer's `model` or `state`."""
         setattr(self, name, tree)
 
     def variables(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class ModelAdapter(abc.ABC):
 
     @abc.abstractmethod
     def select_weights(self, only: Any, stored: Container[str] = ()) -> Weights:
-        """Those that the filter `only` picks. `stored` are the names that a source offers."""
+        """The weights that the filter `only` picks. `stored` are the names that a source offers."""
 
     @abc.abstractmethod
     def optimizer_spec(self) -> OptimizerSpec: ...

@@ -69,7 +69,7 @@ class NnxGraph(ModelGraph):
         return dict(nnx.merge(graphdef, self.treedef.unflatten(leaves)))
 
     def _changes(self, root: dict[str, Any], before: Sequence[Any]) -> Changes:
-        """Variables gained by `sow` are dropped."""
+        """The leaves that differ from `before`. Variables gained by `sow` are dropped."""
         now = named_leaves(nnx.state(root))
         after = (now.get(name, old) for name, old in zip(self.names, before, strict=True))
         return {i: new for i, new in enumerate(after) if new is not before[i]}
@@ -188,7 +188,7 @@ def _modes(model: nnx.Module) -> tuple[dict[Any, dict[str, Any]], bool]:
 
 
 def _rewrap_hyperparams(root: dict[str, Any]) -> bool:
-    """Optax users write `hyperparams["learning_rate"] = 0.1`, which replaces NNX's variable."""
+    """Restore the variables that `hyperparams["learning_rate"] = 0.1` replaced. True if any."""
     changed = False
     for _, node in nnx.iter_graph(root):
         if not isinstance(node, nnx.Optimizer):

@@ -37,7 +37,7 @@ def make_optimizer(model: nnx.Module, optimizer: Any, trainable: Any, mesh: Mesh
 
 
 def _differentiable(trainable: Any) -> Any:
-    """A filter by path also matches batch statistics and counters, which no optimizer may touch."""
+    """The filter without batch statistics and counters, which a filter by path also matches."""
     return nnx.All(trainable, nnx.Not(nnx.BatchStat), _is_float_variable)
 
 

@@ -33,7 +33,7 @@ class Role(NamedTuple):
 
 
 def roles(opt_state: Any, arrays: dict[str, Any]) -> dict[str, Role]:
-    """Of the optimizer's arrays among `arrays`."""
+    """The role of each of the optimizer's arrays among `arrays`."""
     kinds, found = dict(_states(opt_state, _STATE)), {}
     for name, array in arrays.items():
         if name.startswith("optimizer."):
@@ -76,7 +76,7 @@ def unseasoned(new: dict[str, Role], kept: Container[str]) -> dict[str, list[str
 
 
 def describe(opt_state: Any) -> str:
-    """Optax keeps no name of an optimizer, so this lists its parts that have a state."""
+    """A list of an optimizer's parts that have a state, since Optax keeps no name of it."""
     kinds = dict.fromkeys(kind for _, kind in _states(opt_state, ""))
     return ", ".join(kinds) or "stateless"
 

@@ -62,7 +62,7 @@ class PytreeGraph(ModelGraph):
         return changes | self._changes(OPT_STATE, opt_state, "The optimizer", leaves)
 
     def streams(self) -> tuple[int, ...]:
-        """A key of `jax.random.PRNGKey` is two plain numbers, and only its name tells it."""
+        """The model's keys. One of `jax.random.PRNGKey` is two numbers, told only by its name."""
         return tuple(
             i
             for i, (name, x) in enumerate(zip(self.names, self.structs, strict=True))

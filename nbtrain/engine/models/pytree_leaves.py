@@ -27,7 +27,7 @@ class Skeleton:
 def split(
     tree: Any, prefix: str, numbers: Callable[[str], bool] = lambda name: False
 ) -> tuple[Skeleton, dict[str, Any]]:
-    """Python's own numbers are static, unless `numbers` picks their names."""
+    """A tree's skeleton and arrays. Python's numbers are static, unless `numbers` picks them."""
     leaves = named(tree, prefix)
     loose = loose_numbers(tree, prefix)
     arrays = {k: x for k, x in leaves.items() if _is_array(x) or (k in loose and numbers(k))}
@@ -47,7 +47,7 @@ def named(tree: Any, prefix: str, is_leaf: Callable[[Any], bool] | None = None) 
 
 
 def loose_numbers(tree: Any, prefix: str) -> dict[str, Any]:
-    """Those outside any Equinox module, where a number is a setting such as a dropout rate."""
+    """The Python numbers outside any Equinox module. Inside, a number is a setting, like a rate."""
     outer = named(tree, prefix, lambda node: is_instance(node, "equinox.Module"))
     return {name: leaf for name, leaf in outer.items() if type(leaf) in (int, float)}
 
@@ -99,7 +99,7 @@ def _marked(
 
 
 def _takes_a_name(filter: Any) -> bool:
-    """NNX's filters are callable too."""
+    """Whether the filter is a function of a name. NNX's filters are callable too."""
     return callable(filter) and not (
         isinstance(filter, type) or type(filter).__module__.startswith("flax")
     )

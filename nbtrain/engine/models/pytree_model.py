@@ -38,7 +38,7 @@ class Optimizer:
 
 
 class PytreeAdapter(ModelAdapter):
-    """It holds the newest trees. Those that the user has given are never changed."""
+    """Holds a pytree model's newest trees. Those that the user has given are never changed."""
 
     is_immutable = True
     _has_told_of_numbers = False
@@ -155,7 +155,7 @@ class PytreeAdapter(ModelAdapter):
         return trees | ({OPT_STATE: self.optimizer.opt_state} if self.optimizer else {})
 
     def _split(self, numbers: Any) -> tuple[dict[str, Skeleton], dict[str, Any]]:
-        """In a state, a Python number is the first value of an array, as a TrainState's step is."""
+        """All skeletons and arrays. A state's Python number, like a step, counts as an array."""
         skeletons, arrays = {}, dict[str, Any]()
         for prefix, tree in self._trees().items():
             skeletons[prefix], own = split(tree, prefix, numbers if prefix == MODEL else bool)
@@ -169,7 +169,7 @@ class PytreeAdapter(ModelAdapter):
             self.optimizer.opt_state = trees[OPT_STATE]
 
     def _weights(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """Random keys, an optimizer's state and a TrainState's step belong to a run."""
+        """The arrays without a run's own: keys, an optimizer's state and a TrainState's step."""
         of_a_run = {*names_under(self.model, MODEL, optimizers.is_state)}
         of_a_run |= {f"{MODEL}.step"} if hasattr(self.model, "opt_state") else set()
         return {
@@ -180,7 +180,7 @@ class PytreeAdapter(ModelAdapter):
         }
 
     def _params(self, weights: dict[str, Any]) -> list[str]:
-        """What a `step_fn` trains can only be guessed: not a scalar such as a running minimum."""
+        """The weights that can train. For a `step_fn` it guesses: no scalar, such as a minimum."""
         floats = [k for k, x in weights.items() if jnp.issubdtype(x.dtype, jnp.inexact)]
         if not self._custom_step:
             return [k for k in floats if not (self._has_state and k.startswith(f"{STATE}."))]

@@ -17,7 +17,7 @@ _MAX_DEPTH = 200  # deeper than any model, and reached by a cycle
 
 
 def is_same(a: Any, b: Any, depth: int = 0) -> bool:
-    """The same object, or one of the same type whose parts are all the same."""
+    """Whether they are one object, or two of one type whose parts are all the same."""
     if a is b:
         return True
     if type(a) is not type(b) or depth > _MAX_DEPTH or isinstance(a, _BY_IDENTITY):

@@ -28,7 +28,7 @@ Place = tuple[int, ...]
 
 
 class Constants:
-    """`values` are the closed-over arrays, and then the numbers as one vector for each dtype."""
+    """A step's constants. `values` has closed-over arrays, then one vector of numbers per dtype."""
 
     def __init__(self, step: Traced, *, training: bool) -> None:
         self._step = step
@@ -46,7 +46,7 @@ class Constants:
         self.values += [np.array(numbers, dtype) for dtype, numbers in vectors.items()]
 
     def same_as(self, other: "Constants") -> bool:
-        """For two traces of one structure."""
+        """Whether two traces of one structure have the same constants."""
         return all(map(_same, self.values, other.values))
 
     def step_with(self, values: Sequence[Any]) -> Traced:
@@ -103,13 +103,13 @@ def _optimizer_numbers(jaxpr: Any, path: Place) -> Iterator[tuple[Place, Any]]:
 
 
 def _optimizer_branches(eqn: Any) -> Sequence[Any]:
-    """Wrappers such as `optax.apply_if_finite` hold the whole update in a branch."""
+    """The branches of an optimizer's `cond`, where `optax.apply_if_finite` holds its update."""
     plain = eqn.primitive is core.primitives.cond_p and not eqn.params.get("branches_platforms")
     return eqn.params["branches"] if plain and in_optimizer(eqn) else ()
 
 
 def in_optimizer(eqn: Any) -> bool:
-    """By the Python stack that made it, which also finds the optimizers in a `step_fn`."""
+    """Whether an optimizer made the equation. Its Python stack tells, even within a `step_fn`."""
     for code in jax_internals.stack(eqn)[0]:
         file = code.co_filename
         if code.co_name == _PER_CALL or (file.startswith(_OPTAX) and not file.startswith(_LOSSES)):
@@ -118,8 +118,8 @@ def in_optimizer(eqn: Any) -> bool:
 
 
 def _may_vary(eqn: Any, position: int) -> bool:
-    """An array's power is quick only for a known exponent, and a primitive that is bound to a
-    function, as under `custom_jvp`, cannot be stood in for."""
+    """Whether an operand can be an argument. An array's power is quick only for a known exponent,
+    and a primitive that is bound to a function, as under `custom_jvp`, cannot be stood in for."""
     if eqn.primitive is core.primitives.pow_p:
         return position == 0 or not eqn.outvars[0].aval.shape
     return not jax_internals.is_bound_to_a_function(eqn.primitive)
@@ -133,7 +133,7 @@ def _is_number(atom: Any) -> bool:
 
 
 def _is_host(value: Any) -> bool:
-    """JAX wraps a numpy array in a class of its own, which differs from release to release."""
+    """Whether it is a numpy array, which JAX wraps in a class that differs between releases."""
     return hasattr(value, "__array__") and not isinstance(value, jax.Array | jax.Ref)
 
 

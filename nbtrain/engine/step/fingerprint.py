@@ -27,8 +27,8 @@ _NOWHERE: Place = (-1,)  # under it, no number is an argument
 
 
 class Fingerprint:
-    """Two steps with one `structure` differ at most in their `Constants` and their `callbacks`,
-    or, unless it is `complete`, in something that only lowering shows.
+    """What a step computes. Two with one `structure` differ at most in their `Constants` and their
+    `callbacks`, or, unless it is `complete`, in something that only lowering shows.
 
     Attributes:
         structure: Nested tuples of plain values. It holds none of the user's objects.
@@ -45,7 +45,7 @@ class Fingerprint:
         self._inner.clear()
 
     def digest(self) -> str:
-        """Of the `structure`, without what differs from process to process."""
+        """A digest of the `structure`, without what differs from process to process."""
         known: dict[int, str] = {}
 
         def text(node: Any) -> str:
@@ -124,6 +124,6 @@ class Fingerprint:
 
 
 def _is_in_jax(function: Any) -> bool:
-    """Such as the parts of a random generator."""
+    """Whether it is a top-level function of JAX's, such as a part of a random generator."""
     name = f"{function.__module__}.{getattr(function, '__qualname__', '<')}"
     return name.startswith("jax.") and "<" not in name

@@ -10,8 +10,8 @@ from nbtrain.engine.step.tracing import inner_jaxprs
 
 
 def count(jaxpr: Any) -> int:
-    """A `cond` counts as its dearest branch, and a `while` as one turn. What `remat` computes a
-    second time does not count."""
+    """A jaxpr's FLOPs. A `cond` counts as its dearest branch, and a `while` as one turn. What
+    `remat` computes a second time does not count."""
     return sum(_of_equation(eqn) for eqn in jaxpr.eqns if not jax_internals.is_recomputed(eqn))
 
 

@@ -85,7 +85,7 @@ def loss_of(measures: Measures) -> Mean:
 
 
 def divide(total: Any, weight: Any) -> Any:
-    """With no weight at all, the total and its gradient are zero, and stay so."""
+    """`total / weight`. With no weight at all, the total and its gradient are zero, and stay so."""
     return (
         total / (weight or 1) if isinstance(weight, int) else total / jnp.where(weight, weight, 1)
     )
@@ -117,7 +117,7 @@ class Rows:
         return tuple(max(0, min(self.each, self.total - first)) for first in firsts)
 
     def sums(self, values: jax.Array) -> jax.Array:
-        """Each replica sums the rows that it holds, so this adds no collective."""
+        """Each replica's sum of the rows that it holds, which needs no collective."""
         replicas = self.mesh.num_replicas
         flat = values.reshape(self.total, math.prod(values.shape[1:]))
         if missing := self.each * replicas - self.total:
@@ -227,7 +227,7 @@ def _weighted(name: str, values: jax.Array, weights: jax.Array, rows: Rows) -> M
 
 
 def _tensor(name: str, x: jax.Array, reduce: str, rows: int) -> Tensor:
-    """A summed tensor comes out ready to add: widened, and for a mean, times its rows."""
+    """A checked `Tensor`. A summed one is ready to add: widened, and for a mean, times its rows."""
     if x.nbytes > MAX_TENSOR_BYTES:
         raise ValueError(
             f"Tensor {name!r} takes {x.nbytes / 2**20:,.0f} MiB, and the limit is "

@@ -23,7 +23,7 @@ Gradient = Callable[[Rows, list[Any], Any, Any], tuple[dict[int, Any], tuple[lis
 def accumulate(
     part: Gradient, leaves: list[Any], batch: Any, rows: Rows, microbatches: int
 ) -> tuple[dict[int, Any], list[Any], Measures]:
-    """Every replica splits its own rows, so no row moves between devices."""
+    """A batch's changes, gradient and measures. Each replica splits its own rows, so none moves."""
     size = -(-rows.each // microbatches)
     cuts = [_cut(rows, start, min(size, rows.each - start)) for start in range(0, rows.each, size)]
     changes: dict[int, Any] = {}

@@ -12,7 +12,7 @@ LAYERS = "layers/norms"
 
 
 class Observed(NamedTuple):
-    """The leaves `before` and `after` differ by the updates. `grads` are of `graph.trainable`."""
+    """What a probe sees: the leaves around the update, and the `grads` of `graph.trainable`."""
 
     graph: ModelGraph
     before: Sequence[Any]

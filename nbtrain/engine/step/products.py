@@ -16,7 +16,7 @@ from nbtrain.engine.step.tracing import Traced
 
 
 class _FlatProduct(core.Primitive):
-    """It stands in a jaxpr that is only ever evaluated, and so needs no rules of its own."""
+    """A product over joined leading axes. Its jaxpr is only evaluated, so it needs no rules."""
 
     def bind(self, left: Any, right: Any, **params: Any) -> Any:  # type: ignore[override]
         count = len(params["dimension_numbers"][0][0])

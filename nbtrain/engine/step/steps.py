@@ -35,7 +35,7 @@ class Fixed:
 
 
 class StepInput(NamedTuple):
-    """`number` is the microbatch's in training, and the batch's in evaluation."""
+    """A step's arguments. `number` is the microbatch's in training, the batch's in evaluation."""
 
     batch: Any
     key: Any
@@ -118,7 +118,7 @@ class Step:
     def outcome(
         self, graph: ModelGraph, leaves: list[Any], returned: Any, changes: Changes
     ) -> tuple[Any, Changes]:
-        """The same, once a new state among the returned values has been taken as changes."""
+        """The results of `call`, with a new state among the returned values taken as changes."""
         returned, more = graph.take_state(returned, self.function.role, leaves)
         return returned, changes | more if self.training else {}
 
@@ -144,7 +144,7 @@ class EvalStep(Step):
 
 @dataclass(frozen=True, eq=False)
 class PredictStep(Step):
-    """Its outputs travel as "each" tensors, named by their paths."""
+    """Predicts. The outputs travel as "each" tensors, named by their paths."""
 
     treedefs: list[Any] = field(default_factory=list)
 
@@ -164,7 +164,7 @@ class PredictStep(Step):
 
 
 class CustomStep(Step):
-    """The user's `step_fn` updates the model in place."""
+    """Trains with the user's `step_fn`, which updates the model in place."""
 
     training = True
 
@@ -179,7 +179,7 @@ class CustomStep(Step):
         return changes, probes.attach(measures, self.extra_probes, seen, rows)
 
     def is_loss(self, name: str) -> bool:
-        """Here no metric is known to be the objective, so any with "loss" as a word may be."""
+        """Whether the name has "loss" as a word, since no metric is known to be the objective."""
         return is_loss(name)
 
 

@@ -24,8 +24,8 @@ _LIBRARIES = (
 
 
 class _Caches(threading.local):
-    """JAX's caches are keyed on this context too. Its current value has only libraries' functions
-    in them, which never change, and is given up as soon as one of the user's gets in."""
+    """A context on which JAX's caches are keyed too. Its current value has only libraries'
+    functions in them, which never change, and is given up as soon as one of the user's gets in."""
 
     context = jax.make_user_context()
     numbers = itertools.count(1)
@@ -57,7 +57,7 @@ class Traced:
         return changes, result
 
     def is_slow_in_a_loop(self, platform: str) -> bool:
-        """On a CPU a convolution is many times slower inside any XLA loop (jax-ml/jax#12868)."""
+        """Whether it convolves on a CPU, many times slower in an XLA loop (jax-ml/jax#12868)."""
         names = (eqn.primitive.name for eqn in _walk(self.jaxpr))
         return platform == "cpu" and "conv_general_dilated" in names
 
@@ -74,8 +74,8 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Tr
 
 @contextlib.contextmanager
 def current_code() -> Iterator[None]:
-    """Inside, JAX takes no function and no array of the user's from its caches, as it otherwise
-    does under `jit`, `scan`, `eval_shape` and the like."""
+    """A context in which JAX takes no function and no array of the user's from its caches, as it
+    otherwise does under `jit`, `scan`, `eval_shape` and the like."""
 
     def on_trace(file: str) -> None:
         if not (file.startswith(_LIBRARIES) or LINEN_SHAPE_CHECK in file):

@@ -20,6 +20,7 @@ from nbtrain.session.run_hooks import trained
 from nbtrain.session.runners import ending
 from nbtrain.session.session import Session
 from nbtrain.sweeps.rounds import Member, Rounds
+from nbtrain.tracking.format import changes
 from nbtrain.tracking.format.config import merged, plain_config
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.storage import locations
@@ -88,7 +89,7 @@ class SweepLoop:
         if member.source is not None:
             self._display.show(member.source, is_over=not has_halted)
         if not has_halted and member.status in ("finished", "diverged"):
-            self._rounds.remove_temporary(member)
+            self._rounds.retire(member)
         return has_halted
 
     def _train(self, member: Member, halt: float | None) -> bool:
@@ -115,7 +116,10 @@ class SweepLoop:
             self._rounds.drop([member])
         at_the_halt = runner.options.schedule.halts(session.live.value.counts)
         has_halted = at_the_halt and runner.outcome == "stopped" and not status.stop
-        if has_halted and args.save_every is False:
+        if has_halted and any(x.name in changes.FUNCTIONS for x in session.handle.open().changes()):
+            member.updated = session.updater.functions()
+        is_interrupted = self._is_stopping and self._rounds.prunes and runner.outcome == "stopped"
+        if (has_halted or is_interrupted) and args.save_every is False:
             if trainer.step not in [x.metadata.step for x in session.handle.checkpoints.stored()]:
                 self._rounds.note_temporary(member, trainer.step)
             session.save()
@@ -175,6 +179,9 @@ class SweepLoop:
             if _is_finished(source, args):
                 return None
             resumable = find_resumable(spec, source, check_config=False)
+        if resumable is not None and member.updated is not None:
+            made.updater.adopt(member.updated)
+            resumable = resumable._replace(reminder="")
         session = Session(made.live, made.options, spec, made.handle.settings, resumable)
         session.sizers, session.journal.share = self._sizers, 1 / len(self._rounds.members)
         return session
@@ -192,7 +199,8 @@ class SweepLoop:
         members = self._rounds.members
         for status in "diverged", "failed":
             if own := [member for member in members if member.status == status]:
-                names = ", ".join(one.name for one in own[:5]) + (", ..." if len(own) > 5 else "")
+                runs = [one.source.manifest().name for one in own[:5] if one.source]
+                names = ", ".join(runs) + (", ..." if len(own) > 5 else "")
                 message = f"{len(own)} of {len(members)} members have {status}: {names}."
                 if own[0].error:
                     message += (

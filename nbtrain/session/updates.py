@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtrain._checks import notice, one_of
 from nbtrain.checkpoints.contents import MismatchError
@@ -39,6 +39,13 @@ class Update:
     @property
     def remakes_optimizer(self) -> bool:
         return self.optimizer is not None or self.trainable is not None or bool(self.reset)
+
+
+class Functions(NamedTuple):
+    """All that `update` can replace, and that no checkpoint holds."""
+
+    steps: Steps
+    optimizer: OptimizerSpec | None
 
 
 class Updater:
@@ -122,6 +129,20 @@ class Updater:
         fresh = live.adapter.with_optimizer(*adapter.optimizer_spec(), live.mesh)
         if said := self._carry_over(fresh, is_new=adapter.optimizer_spec().tx is not spec.tx):
             notice(said)
+
+    def functions(self) -> Functions:
+        adapter = self._live.adapter
+        return Functions(
+            self._steps, None if adapter.optimizer is None else adapter.optimizer_spec()
+        )
+
+    def adopt(self, functions: Functions) -> None:
+        """Take those of an earlier session, before a resume of its run."""
+        live = self._live
+        self._steps.train, self._steps.eval = functions.steps.train, functions.steps.eval
+        if functions.optimizer is not None:
+            live.switch(live.adapter.with_optimizer(*functions.optimizer, live.mesh), {})
+            self._handle.settings.take_optimizer(live.value)
 
     def start_from_the_weights(self) -> None:
         """Before the first step, an optimizer that copies the weights gets those that the user has

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbtrain._checks import notice, suggest
 from nbtrain.checkpoints.directory import CheckpointDirectory
+from nbtrain.session.updates import Functions
 from nbtrain.tracking.format import records
 from nbtrain.tracking.format.config import flatten, plain_config
 from nbtrain.tracking.format.manifest import Manifest
@@ -28,6 +29,7 @@ class Member:
     config: dict[str, Any]
     source: RunSource | None = None  # once the run exists
     error: Exception | None = None
+    updated: Functions | None = None  # if `update` has replaced those that `make` gives
 
     @property
     def status(self) -> str | None:
@@ -43,6 +45,7 @@ class Rounds:
         self, root: Folder, name: str, members: list[Member], prune: tuple[str, str] | None
     ) -> None:
         self.root, self.name, self.members, self._prune = root, name, members, prune
+        self.prunes = prune is not None
         self._folder: SweepFolder | None = None
         self._alive = list(members)
 
@@ -81,8 +84,8 @@ class Rounds:
         return [member.source for member in self.members if member.source is not None]
 
     def enrol(self, member: Member, run: Folder) -> RunSource:
-        if member.source is None:
-            member.source = RunSource.open(run)
+        if member.source is None or member.source.folder.local != run.local:
+            member.source = RunSource.open(run)  # through its newest writer's local copy
         if self.folder.state.runs.get(member.name) != member.source.known.id:
             self.folder.state.runs[member.name] = member.source.known.id
             self.folder.save()
@@ -120,14 +123,16 @@ class Rounds:
         self.folder.state.dropped += [member.name for member in members]
         self.folder.save()
         for member in members:
-            self.remove_temporary(member)
+            self.retire(member)
 
     def note_temporary(self, member: Member, step: int) -> None:
         """The checkpoint at this step is saved only to bring the member to its next round."""
         self.folder.state.temporary.setdefault(member.name, []).append(step)
         self.folder.save()
 
-    def remove_temporary(self, member: Member) -> None:
+    def retire(self, member: Member) -> None:
+        """Let go of what was kept for a member's next round."""
+        member.updated = None
         if member.source is None or not (steps := self.folder.state.temporary.get(member.name)):
             return
         writer = folder_writer.resume(member.source.folder, "trainer")

@@ -343,3 +343,30 @@ def test_members_are_known_by_their_runs_ids(capsys):
     assert "sweep-lr=0.42 was deleted" in capsys.readouterr().out
     runs[1].rename("too slow")
     assert [run.step for run in nbtrain.sweep(maker, grid, ONES, **options)] == [16, 4, 8]
+
+
+@pytest.mark.parametrize("change", ["trainable", "optimizer", "loss_fn"])
+def test_what_a_callback_has_updated_carries_over_to_the_next_round(change, capsys):
+    def maker(lr):
+        return make(lr, 0, trainable=nnx.PathContains("head"))
+
+    def update(trainer):
+        if trainer.step == 2:
+            trainer.update(**{change: new[change]})
+
+    new = {"trainable": nnx.Param, "optimizer": optax.sgd(0.1, 0.9)}
+    new["loss_fn"] = lambda model, batch: 2 * jobs.classify(model, batch)[0]
+    options = {"steps": 8, "callbacks": [nbtrain.Every(2, update)], "save_every": False}
+    runs = nbtrain.sweep(maker, {"lr": [0.01, 0.02]}, DATA, prune=("loss", "min"), **options)
+    winner = next(run for run in runs if run.step == 8)
+    assert "not stored" not in capsys.readouterr().out
+    assert winner.history("loss").equals(
+        maker(**winner.config).fit(DATA, **options).history("loss")
+    )
+
+
+def test_a_sweep_at_a_url_prunes_and_returns_current_runs(tmp_path):
+    options = {"dir": f"memory://{tmp_path.name}", "eval_data": ONES, "prune": LOWEST}
+    runs = nbtrain.sweep(make_line, {"lr": [0.01, 0.02, 0.03, 0.04]}, ONES, steps=16, **options)
+    assert [run.step for run in runs] == [4, 4, 8, 16] and runs[3].status == "finished"
+    assert runs.table().equals(nbtrain.runs(options["dir"]).table())

@@ -163,3 +163,20 @@ def test_a_worker_forked_during_a_fit_can_be_terminated():
         jobs.counter_trainer().fit(jobs.numbered(1), steps=1, callbacks=[nbtrain.Every(1, work)])
     """
     assert "exit code -15" in output_of(script(code))
+
+
+@pytest.mark.parametrize(("then", "code"), [("", 0), ("os.kill(os.getpid(), 15); sleep(60)", -15)])
+def test_events_that_are_still_held_at_the_end_are_stopped_and_saved(then, code):
+    program = f"""
+        import os
+        from time import sleep
+        from nbtrain.session.runners import signals
+        from tests import jobs
+        signals.GRACE_SECONDS = 0.5
+        events = jobs.counter_trainer().events(jobs.numbered(9), steps=99, steps_per_chunk=2)
+        next(events), next(events)
+        {then}
+    """
+    output_of(script(program), code)
+    run = nbtrain.Run("runs/run")
+    assert (run.status, run.step) == ("stopped", 2) and (run.path / "state/2").is_dir()

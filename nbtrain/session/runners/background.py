@@ -1,10 +1,7 @@
 """Runs a fit on a thread of its own, and stops it when the process ends."""
 
-import concurrent.futures.thread  # noqa: F401 (its hook for the exit must come before ours)
 import contextlib
 import contextvars
-import functools
-import os
 import shlex
 import signal
 import sys
@@ -17,18 +14,19 @@ from nbtrain.engine import thread_settings
 from nbtrain.fit.loop import Events
 from nbtrain.session.advice import name_of
 from nbtrain.session.resume import RunSpec
+from nbtrain.session.runners import exiting
 from nbtrain.session.runners.runner import Runner
 from nbtrain.session.runners.side_thread import Context, SideThread
 from nbtrain.views.hosts import cell_output, environment
 
 THREAD = "nbtrain-fit"
-_running: dict["BackgroundRunner", int] = {}  # with their process ids
 
 
 class BackgroundRunner(Runner):
     """Begins the fit on the caller's thread, so that most errors come there."""
 
     _error: BaseException | None = None
+    _has_a_thread = False
 
     def run(self, trainer: Any, course: Events) -> Events:
         with _out_of_interrupts_way():
@@ -37,8 +35,8 @@ class BackgroundRunner(Runner):
                 self.hooks.draw()
             contexts = cell_output.of_this_cell(), thread_settings.captured()
             work = contextvars.copy_context().run
-            self.mailbox.fits_thread, _running[self] = 0, os.getpid()
-            _stop_all_at_exit(os.getpid())
+            self.mailbox.fits_thread, self._has_a_thread = 0, True
+            exiting.register(self)
             # SIGTERM is held back until the thread has said its last word.
             arguments = self._work, course, contexts, self._catching.pop_all()
             threading.Thread(target=work, args=arguments, name=THREAD, daemon=True).start()
@@ -57,7 +55,7 @@ class BackgroundRunner(Runner):
                     f"{self.live.value.counts.step:,}. To end it, run: "
                     f"{name_of(self._trainer) or 'trainer'}.stop()"
                 )
-            self.mailbox.wait_for(self._is_over)
+            self.mailbox.wait_for(self.is_over)
         super().give_way(action)
 
     def line_to_stop(self) -> str:
@@ -66,8 +64,8 @@ class BackgroundRunner(Runner):
         words = [sys.executable, "-m", "nbtrain", "control", str(folder), "stop"]
         return "!" * (environment.shell() is not None) + shlex.join(words)
 
-    def _is_over(self) -> bool:
-        return self not in _running
+    def is_over(self) -> bool:
+        return not self._has_a_thread
 
     def _work(
         self, course: Events, contexts: Sequence[Context], stack: contextlib.ExitStack
@@ -87,7 +85,7 @@ class BackgroundRunner(Runner):
                     message = f"nbtrain: the fit has {fate}. trainer.wait() raises {text}"
                     print(message, file=sys.stderr, flush=True)
         finally:
-            del _running[self]
+            self._has_a_thread = False
             self.mailbox.wake()
 
 
@@ -128,18 +126,4 @@ def check_beside(model: Any, spec: RunSpec, *, resumes: bool) -> None:
 
 
 def _own() -> list[BackgroundRunner]:
-    """The fits of this process. A forked child has none of its parent's threads."""
-    return [fit for fit, pid in list(_running.items()) if pid == os.getpid()]
-
-
-@functools.cache
-def _stop_all_at_exit(pid: int) -> None:
-    # At `atexit` it would be too late to save: Python then starts no more threads.
-    threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
-
-
-def _stop_all() -> None:
-    for fit in (fits := _own()):
-        fit.stop()
-    for fit in fits:
-        fit.mailbox.wait_for(fit._is_over)
+    return [runner for runner in exiting.under_way() if isinstance(runner, BackgroundRunner)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbtrain import events
 from nbtrain.fit.loop import Events
+from nbtrain.session.runners import exiting
 from nbtrain.session.runners.runner import Runner
 
 
@@ -24,6 +25,7 @@ class ReaderRunner(Runner):
 
     def _read(self, trainer: Any, course: Events) -> Events:
         self.begin(trainer)
+        exiting.register(self)
         has_left = False
         for event in course:
             if has_left:

@@ -108,16 +108,18 @@ class Runner:
     def wait(self, name: str, timeout: Any) -> None:
         """Wait for the fit's end, from another thread. `name` is the Trainer's variable."""
         if self.mailbox.is_fits_thread:
-            raise RuntimeError("A fit cannot wait for itself. Call wait outside its callbacks.")
-        if self.is_paused and timeout is None and not (self._is_over() or self.status.stop):
+            raise RuntimeError(
+                "A fit cannot wait for itself. Call wait outside its callbacks, or read its events."
+            )
+        if self.is_paused and timeout is None and not (self.is_over() or self.status.stop):
             notice(f"the fit is paused, so this waits until it goes on. See {name}.unpause().")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         still = f"The fit is still running. To end it, run: {name}.stop()"
         try:
-            self.mailbox.wait_for(lambda: self._is_over() or time.monotonic() > deadline)
+            self.mailbox.wait_for(lambda: self.is_over() or time.monotonic() > deadline)
         except KeyboardInterrupt:
             raise Interrupted(f"Only the waiting was interrupted. {still}") from None
-        if not self._is_over():
+        if not self.is_over():
             raise TimeoutError(still)
 
     def give_way(self, action: str) -> None:
@@ -127,7 +129,7 @@ class Runner:
                 f"Cannot {action} while a fit is running. Do it after fit has returned."
             )
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         return not self.is_active
 
     def _train(self) -> Events:

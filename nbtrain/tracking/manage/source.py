@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtrain.tracking.format import changes, orders
 from nbtrain.tracking.format.data_files import open_rewind
-from nbtrain.tracking.format.manifest import STOP_FILE, Manifest
+from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
@@ -167,10 +167,7 @@ class RunSource:
             return
         if not self.folder.is_shared:
             raise ValueError(f"{name!r} is written through a local copy, which no order reaches.")
-        if order.action == orders.STOP:
-            orders.touch(self.folder.local / STOP_FILE)
-        else:
-            orders.leave(self.folder.local, progress.fit, order)
+        orders.leave(self.folder.local, progress.fit, order)
 
     def is_within_reach(self) -> bool:
         return self.folder.is_shared or bool(registry.writers_of(self.folder))

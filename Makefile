@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest -n 2 --dist worksteal
-THOROUGH := $(PYTEST) -m "not heavy"
-CORE := tests/engine/test_exactness.py tests/engine/test_sharding.py tests/checkpoints/test_saving.py \
-	tests/test_formats.py tests/tracking/test_queries.py \
+# One worker more than CI has cores, since many tests wait for a browser or another process.
+PYTEST := -m pytest -n 3 --dist worksteal
+# What CI runs under the oldest and the newest versions: each private name, and the core.
+CORE := tests/engine/test_jax_internals.py tests/engine/test_library_internals.py \
+	tests/checkpoints/test_orbax_internals.py tests/tracking/test_private_names.py \
+	tests/engine/test_current_code.py tests/engine/test_exactness.py tests/engine/test_sharding.py \
+	tests/checkpoints/test_saving.py tests/test_formats.py tests/tracking/test_queries.py \
 	tests/engine/models/test_nnx.py::test_bfloat16_trains_and_resumes \
 	tests/fit/test_advice.py::test_the_line_loses_no_callback \
 	tests/replay/test_explain.py::test_a_batch_of_fewer_rows_than_devices
-TRAINING := tests/engine tests/fit tests/checkpoints tests/replay
+# The other tests that depend on versions: they read jaxprs, or take models and optimizers apart.
+VERSIONED := tests/engine/models tests/engine/step tests/engine/execute/test_cache.py \
+	tests/engine/test_right_update.py tests/engine/test_values.py tests/fit/test_edits.py \
+	tests/fit/test_updates.py tests/replay/test_explain.py
+# Those whose Trainers take all the devices that there are.
+ON_ANY_MESH := tests/engine/data tests/engine/test_values.py tests/test_formats.py
 BUILT := nbtrain/views/dashboard.js nbtrain/server/ui.js nbtrain/server/labextension
 # An install copies the extension, so its hash is in the stamp's name.
 BASE := .venv/.base-$(notdir $(wildcard nbtrain/server/labextension/static/remoteEntry.*))
@@ -50,14 +58,14 @@ check-front-end:
 test-colab test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST) $(CORE) -k "not schedule"
 
-test-all: test .venv/.heavy .venv-colab/.ready .venv-newest/.ready .venv-widgets7/.ready
+test-all: test test-colab test-newest .venv/.heavy .venv-widgets7/.ready
 	@$(MAKE) --no-print-directory .venv-tpu/.ready || echo "libtpu cannot be installed here, so the TPU compiler's test will be skipped."
 	$(BIN)/python $(PYTEST) -m slow
 	$(BIN)/python -m pytest -m heavy
-	CI=true TEST_BROWSER=firefox $(BIN)/python $(THOROUGH) tests/views tests/server
-	JAX_NUM_CPU_DEVICES=1 $(BIN)/python $(THOROUGH) $(TRAINING)
-	CI= .venv-colab/bin/python $(THOROUGH) $(TRAINING) tests/tracking tests/api
-	CI= .venv-newest/bin/python $(THOROUGH) $(TRAINING) tests/tracking tests/api
+	CI=true TEST_BROWSER=firefox $(BIN)/python $(PYTEST) -m "browser and not slow and not heavy" tests/views tests/server
+	JAX_NUM_CPU_DEVICES=1 $(BIN)/python $(PYTEST) $(ON_ANY_MESH)
+	CI= .venv-colab/bin/python $(PYTEST) $(VERSIONED)
+	CI= .venv-newest/bin/python $(PYTEST) $(VERSIONED)
 
 # It starts some eighty processes, which share the bytecode.
 bench: .venv/.bench

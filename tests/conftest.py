@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -13,6 +14,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if "browser" in getattr(item, "fixturenames", ()):
+        item.add_marker("browser")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """JAX's caches grow to millions of objects, which each full collection would go through."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

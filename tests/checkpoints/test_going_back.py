@@ -86,8 +86,12 @@ def test_training_after_a_restore_moves_the_later_checkpoints(root):
 
 
 def test_an_ended_run_without_a_checkpoint_is_set_aside_and_a_crash_is_not():
-    path = line_trainer(name="a").fit(DATA, steps=9, save_every=False).path
-    crashed = shutil.copytree(path, "crashed/a") + "/run.json"
+    def copy(trainer):
+        trainer.run._source.writer.flush()
+        shutil.copytree(trainer.run.path, "crashed/a")
+
+    line_trainer(name="a").fit(DATA, steps=9, save_every=False, callbacks=[nbtrain.Every(9, copy)])
+    crashed = "crashed/a/run.json"
     with open(crashed, "r+") as file:
         manifest = json.load(file) | {"status": "running", "heartbeat": 1, "writer": {}}
         file.truncate(file.seek(0) or file.write(json.dumps(manifest)))

@@ -54,14 +54,16 @@ def test_large_batches_share_dispatches_as_far_as_a_device_has_room(
 ):
     memory(limit)
     trainer = jobs.counter_trainer(devices, loss_fn=mean_of_rows)
-    trainer.fit(images(40), steps=40, steps_per_chunk=chunk)
+    trainer.fit(images(40), steps=40, steps_per_chunk=chunk, save_every=False)
     assert (len(calls), jobs.losses(trainer)) == (dispatches, [*range(40)])
 
 
 def test_only_the_filled_part_of_a_large_stack_travels(monkeypatch):
     sent, real = [], staging.put
     monkeypatch.setattr(staging, "put", lambda x, to: (sent.append(len(x)), real(x, to))[1])
-    jobs.counter_trainer(8, loss_fn=mean_of_rows).fit(images(7), steps=7, steps_per_chunk=3)
+    jobs.counter_trainer(8, loss_fn=mean_of_rows).fit(
+        images(7), steps=7, steps_per_chunk=3, save_every=False
+    )
     assert sent == [4, 4, 1]
 
 
@@ -73,7 +75,7 @@ def test_all_arrays_share_one_budget(memory):
     sets = [nbtrain.Arrays(np.full((1024, 32, 32), i, np.float32), 512) for i in range(4)]
     trainer = jobs.counter_trainer(loss_fn=mean_of_rows)
     evaluations = {"same": sets[0], "fits": sets[1], "does not": sets[2]}
-    run = trainer.fit(sets[0], epochs=2, eval_data=evaluations)
+    run = trainer.fit(sets[0], epochs=2, eval_data=evaluations, save_every=False)
     feeds = trainer._session.runner.options.eval_feeds.values()
     assert [isinstance(feed, DeviceFeed) for feed in feeds] == [True, True, False]
     assert [run.summary[f"{name}/loss"] for name in evaluations] == [0, 1, 2]
@@ -118,7 +120,7 @@ def test_a_chips_peak_is_known_by_its_whole_name(kind, tera):
 def test_on_a_gpu_large_batches_are_not_run_in_a_loop(rows, loops, calls):
     trainer = jobs.counter_trainer(loss_fn=mean_of_rows)
     trainer._session.live.mesh.platform = "gpu"
-    trainer.fit((batch[:rows] for batch in images(6)), steps=6, steps_per_chunk=6)
+    trainer.fit((batch[:rows] for batch in images(6)), steps=6, steps_per_chunk=6, save_every=False)
     assert (len(calls), jobs.losses(trainer)) == (1 if loops else 6, [*range(6)])
 
 

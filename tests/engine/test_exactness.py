@@ -35,7 +35,7 @@ def test_eight_devices_match_a_plain_loop(model):
     data, reference = nbtrain.Arrays(jobs.rows(115), 32, shuffle=True), MODELS[model]()
     expected = jobs.plain_loop(reference, jobs.sgd(), jobs.classify, data)
     trainer = nbtrain.Trainer(MODELS[model](), jobs.sgd(), jobs.classify, mesh=jobs.mesh(8))
-    run = trainer.fit(data, epochs=1)
+    run = trainer.fit(data, epochs=1, save_every=False)
     np.testing.assert_allclose(run.history()["loss"], [x.mean() for x in expected], rtol=1e-5)
     for loss, found in zip(expected, run.replicas("loss").to_numpy(), strict=True):
         each = -(-len(loss) // 8)
@@ -81,9 +81,9 @@ def test_arrays_give_the_same_rows_wherever_they_live(place, monkeypatch):
         monkeypatch.setattr(MeshConfig, "room_for_data", lambda self: 0)
     data = nbtrain.Arrays(np.arange(29.0), 12, shuffle=True, seed=3)
     trainer = jobs.counter_trainer(8, loss_fn=lambda m, x: (x, {"x": nbtrain.Tensor(x, "each")}))
-    trainer.fit(data, steps=2)
+    trainer.fit(data, steps=2, save_every=False)
     assert trainer.debug(data)[0].tolist() == list(data)[2].tolist()
-    run = trainer.fit(data, epochs=2)
+    run = trainer.fit(data, epochs=2, save_every=False)
     first, second = np.concatenate([run.tensor("x", step) for step in range(1, 7)]).reshape(2, 29)
     assert first.tolist() == np.concatenate(list(data)).tolist()
     assert sorted(first) == sorted(second) == [*range(29)]

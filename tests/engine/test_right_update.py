@@ -141,7 +141,7 @@ def complex_trainer(tx, **options):
     [(optax.adam(0.2), 150), (optax.lbfgs(), 2), (optax.noisy_sgd(0.2, 1e-6, key=0), 50)],
 )
 def test_complex_weights_go_downhill(tx, steps):
-    (trainer := complex_trainer(tx)).fit(DATA, steps=steps)
+    (trainer := complex_trainer(tx)).fit(DATA, steps=steps, save_every=False)
     assert complex(trainer.model["z"]) == pytest.approx(1 + 2j, abs=0.01)
 
 
@@ -167,11 +167,11 @@ def test_fp8_scales_are_replaced_by_their_gradients():
         state = step(state)
     for trainable in None, lambda name: name.startswith("params"):
         trainer = line_trainer(tx, loss_fn, variables, trainable=trainable)
-        trainer.fit([batch], steps=4)
+        trainer.fit([batch], steps=4, save_every=False)
         for ours, theirs in zip(*map(jax.tree.leaves, (trainer.model, state.params)), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-3)
     with pytest.raises(ValueError, match="Leave accumulate out"):
-        line_trainer(tx, loss_fn, variables, accumulate=2).fit([batch], steps=1)
+        line_trainer(tx, loss_fn, variables, accumulate=2).fit([batch], steps=1, save_every=False)
 
 
 def ring(shape, names, kind=AxisType.Auto):
@@ -194,7 +194,9 @@ def test_the_mesh_that_is_set_is_used(shape, names, replicas):
         axes = ("model" if "model" in names else None, None)
         init = nnx.with_partitioning(nnx.initializers.lecun_normal(), axes)
         model = nnx.Linear(8, 4, kernel_init=init, rngs=nnx.Rngs(0))
-        run = nbtrain.Trainer(model, optax.adam(0.1), jobs.classify).fit([jobs.rows(16)], steps=2)
+        run = nbtrain.Trainer(model, optax.adam(0.1), jobs.classify).fit(
+            [jobs.rows(16)], steps=2, save_every=False
+        )
         assert model(jnp.ones((8, 8))).shape == (8, 4)
     assert run.replicas("loss").shape[1] == replicas and model.kernel[...].sharding.mesh == mesh
 
@@ -225,7 +227,7 @@ def test_logical_axes_follow_their_rules_unless_the_weights_are_split(rules, pla
         trainer = nbtrain.Trainer(
             params, optax.adam(0.1), lambda p, b: net.apply(p, b["x"]), mesh=mesh
         )
-        trainer.fit(DATA, steps=2)
+        trainer.fit(DATA, steps=2, save_every=False)
     for tree in trainer.model, trainer.optimizer.opt_state[0].mu:
         assert jax.tree.leaves(tree)[0].addressable_shards[0].data.shape == shard
 

@@ -38,7 +38,7 @@ def share(tree):
     return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
 
 
-@pytest.mark.parametrize("layout", ["accumulate by 3", "fsdp", "all", *slow("accumulate", "4x2")])
+@pytest.mark.parametrize("layout", ["all", *slow("accumulate", "accumulate by 3", "fsdp", "4x2")])
 def test_layouts_match_the_plain_run(layout):
     reference = jobs.Net()
     expected = jobs.plain_loop(reference, jobs.sgd(), masked, [*DATA, *DATA])
@@ -51,10 +51,14 @@ def test_layouts_match_the_plain_run(layout):
         "all": {"mesh": grid, "fsdp": True, "accumulate": 4},
     }[layout]
     model = annotated(grid) if options["mesh"] is grid else jobs.Net()
-    run = nbtrain.Trainer(model, jobs.sgd(), masked, **options).fit(DATA, epochs=2)
+    run = nbtrain.Trainer(model, jobs.sgd(), masked, **options).fit(
+        DATA, epochs=2, save_every=False
+    )
     np.testing.assert_allclose(run.history()["loss"], expected, rtol=1e-4)
     jobs.assert_close(model, reference)
-    plain = jobs.net_trainer(options["mesh"].shape["data"], loss_fn=masked).fit(DATA, epochs=2)
+    plain = jobs.net_trainer(options["mesh"].shape["data"], loss_fn=masked).fit(
+        DATA, epochs=2, save_every=False
+    )
     np.testing.assert_allclose(run.history(), plain.history(), rtol=1e-4)
     np.testing.assert_allclose(run.replicas("loss"), plain.replicas("loss"), rtol=1e-3)
     for key in ("y", "sum", "mean"):
@@ -97,7 +101,9 @@ def test_fsdp_holds_an_eighth_and_moves_between_layouts():
 
 def test_a_mesh_from_make_mesh_with_the_data_axis_second():
     jobs.mesh(8)
-    run = jobs.net_trainer(mesh=jax.make_mesh((2, 4), ("model", "data"))).fit(DATA, steps=1)
+    run = jobs.net_trainer(mesh=jax.make_mesh((2, 4), ("model", "data"))).fit(
+        DATA, steps=1, save_every=False
+    )
     assert run.replicas("loss").shape == (1, 4)
 
 
@@ -110,7 +116,7 @@ def test_dry_run_reports_and_runs_nothing(tmp_path, compilations):
     assert (report.fits, trainer.step, (tmp_path / "runs").exists()) == (None, 0, False)
     assert "all-reduce" in repr(report)
     compilations.clear()
-    trainer.fit(DATA, steps=2)
+    trainer.fit(DATA, steps=2, save_every=False)
     assert not any("_chunk" in name for name in compilations)
 
 

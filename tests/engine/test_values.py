@@ -45,7 +45,7 @@ def test_complex_weights_are_conjugated_once(optimizer):
         return nbtrain.Trainer(model, optimizer, lambda m, x: abs(m.w[...] * x - (1 + 2j)) ** 2)
 
     data = [np.ones(2, np.float32)]
-    assert make(optimizer).fit(data, steps=9).summary["loss"] < 0.5
+    assert make(optimizer).fit(data, steps=9, save_every=False).summary["loss"] < 0.5
     with pytest.raises(ValueError, match="Remove part 1"):
         make(optax.chain(optax.stateless(lambda g, _: jax.tree.map(jnp.conj, g)), optimizer))
 
@@ -89,13 +89,13 @@ def test_from_step_watches_any_metric_that_is_called_a_loss(name):
 
 
 def test_from_step_says_when_it_watches_nothing(capsys):
-    assert own_update("glossary").fit(numbered(4), steps=4).status == "finished"
+    assert own_update("glossary").fit(numbered(4), steps=4, save_every=False).status == "finished"
     assert "none is watched for NaN" in capsys.readouterr().out
 
 
 def test_beside_a_loss_function_other_metrics_may_still_be_nan():
     trainer = counter_trainer(loss_fn=lambda m, x: (echo(m, x), {"loss/rare": x * jnp.nan}))
-    assert trainer.fit(numbered(4), steps=4).status == "finished"
+    assert trainer.fit(numbered(4), steps=4, save_every=False).status == "finished"
 
 
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict", "dry_run", "Trainer"])
@@ -105,7 +105,7 @@ def test_running_out_of_memory_as_a_value_error_names_the_ways_out(call, monkeyp
 
     trainer, data = counter_trainer(), numbered(2)
     calls = {
-        "fit": lambda: trainer.fit(data, steps=1),
+        "fit": lambda: trainer.fit(data, steps=1, save_every=False),
         "evaluate": lambda: trainer.evaluate(data),
         "predict": lambda: trainer.predict(data, echo),
         "dry_run": lambda: trainer.dry_run(data),
@@ -122,7 +122,7 @@ def test_a_loaders_quota_is_not_the_devices_memory():
         raise ValueError("RESOURCE_EXHAUSTED: Quota exceeded for reads")
 
     with pytest.raises(ValueError, match="Quota"):
-        counter_trainer().fit(data, steps=1)
+        counter_trainer().fit(data, steps=1, save_every=False)
 
 
 @pytest.mark.parametrize(

@@ -132,25 +132,28 @@ def test_a_bug_under_jit_is_gone_once_it_is_fixed():
     width, cut = 3, jax.jit(lambda x: x[:, :width])
     trainer = jobs.net_trainer(loss_fn=lambda m, b: jobs.classify(m, b | {"x": cut(b["x"])}))
     with pytest.raises(TypeError, match="dot_general"):
-        trainer.fit([jobs.rows(4)], steps=1)
+        trainer.fit([jobs.rows(4)], steps=1, save_every=False)
     width = 8
-    assert trainer.fit([jobs.rows(4)], steps=1).step == 1
+    assert trainer.fit([jobs.rows(4)], steps=1, save_every=False).step == 1
 
 
 def test_an_ordinary_model_is_traced_once_for_each_call():
     calls = []
     trainer = jobs.net_trainer(noisy=True, loss_fn=lambda *x: calls.append(1) or jobs.classify(*x))
     for _ in range(2):
-        trainer.fit([jobs.rows(4)], steps=1, eval_data=[jobs.rows(4)])
+        trainer.fit([jobs.rows(4)], steps=1, eval_data=[jobs.rows(4)], save_every=False)
     assert len(calls) == 4
 
 
 def test_an_edit_beside_an_update_is_recorded():
     trainer, shift = counter_trainer(loss_fn=lambda model, batch: echo(model, batch + shift)), 1
-    trainer.fit(numbered(2), steps=1)
+    trainer.fit(numbered(2), steps=1, save_every=False)
     shift = 2
     trainer.update(reset=True)
-    assert trainer.fit(numbered(2), steps=1).changes()["name"].tolist() == ["code", "reset"]
+    assert trainer.fit(numbered(2), steps=1, save_every=False).changes()["name"].tolist() == [
+        "code",
+        "reset",
+    ]
 
 
 def test_dry_run_sees_an_edit():
@@ -167,9 +170,9 @@ def test_an_edit_of_a_backward_rule_counts():
     scale, same = 1.0, jax.custom_vjp(lambda w: w)
     same.defvjp(lambda w: (w, None), lambda _, g: (scale * g,))
     trainer = counter_trainer(loss_fn=lambda model, batch: batch - same(model.w[...]))
-    trainer.fit(numbered(1), steps=1)
+    trainer.fit(numbered(1), steps=1, save_every=False)
     scale = 10.0
-    trainer.fit(numbered(1), steps=1)
+    trainer.fit(numbered(1), steps=1, save_every=False)
     assert jobs.updates(trainer) == 11
 
 
@@ -182,9 +185,9 @@ def test_a_further_fit_without_an_edit_records_none_and_compiles_nothing(compila
 
     trainer = jobs.net_trainer(2, noisy=True, loss_fn=loss_fn)
     data = nbtrain.Arrays(jobs.rows(21), 8)
-    trainer.fit(data, epochs=1, eval_data=data)
+    trainer.fit(data, epochs=1, eval_data=data, save_every=False)
     compilations.clear()
-    assert trainer.fit(data, epochs=2, eval_data=data).changes().empty
+    assert trainer.fit(data, epochs=2, eval_data=data, save_every=False).changes().empty
     assert compilations == []
 
 
@@ -196,7 +199,7 @@ def test_one_fit_has_one_objective_when_a_callback_changes_a_global(known):
     shift, zeros = [0], np.zeros(10, np.float32)
     data = nbtrain.Arrays(zeros, 4) if known else np.split(zeros, [4, 8])
     trainer = counter_trainer(loss_fn=lambda model, batch: echo(model, batch + shift[0]))
-    run = trainer.fit(data, epochs=2, steps_per_chunk=1, callbacks=[edit])
+    run = trainer.fit(data, epochs=2, steps_per_chunk=1, callbacks=[edit], save_every=False)
     assert losses(trainer) == ([0] * 6 if known else [0, 0, 100, 100, 100, 100])
     assert run.changes().values.tolist() == ([] if known else [[2, "code", "edited"]])
 

@@ -46,33 +46,38 @@ def test_steps_add_and_max_steps_is_a_total(capsys):
 def test_epochs_is_a_total(capsys):
     trainer, data, reached = counter_trainer(), numbered(3), []
     for epochs in (2, 2, 3):
-        trainer.fit(data, epochs=epochs)
+        trainer.fit(data, epochs=epochs, save_every=False)
         reached.append((trainer.epoch, "steps=" in capsys.readouterr().out))
     assert reached == [(2, False), (2, True), (3, False)]
 
 
 def test_a_generator_goes_on_where_it_was_and_is_not_read_past_the_budget():
     trainer, data = counter_trainer(), (batch for batch in numbered(11))
-    trainer.fit(data, steps=4)
-    trainer.fit(data, steps=6)
+    trainer.fit(data, steps=4, save_every=False)
+    trainer.fit(data, steps=6, save_every=False)
     assert losses(trainer) == [*range(10)]
     assert next(data)[0] == 10
 
 
 def test_batches_read_ahead_wait_for_their_generator_across_other_data():
     trainer, data = counter_trainer(), iter(numbered(20))
-    trainer.fit(data, steps=20, callbacks=[nbtrain.Every(3, lambda trainer: trainer.stop())])
-    trainer.fit(numbered(2, start=100), steps=2)
-    trainer.fit(data, steps=3)
+    trainer.fit(
+        data,
+        steps=20,
+        callbacks=[nbtrain.Every(3, lambda trainer: trainer.stop())],
+        save_every=False,
+    )
+    trainer.fit(numbered(2, start=100), steps=2, save_every=False)
+    trainer.fit(data, steps=3, save_every=False)
     assert losses(trainer) == [0, 1, 2, 100, 101, 3, 4, 5]
 
 
 def test_other_data_starts_at_its_beginning_and_equal_arrays_go_on():
     trainer = counter_trainer()
-    trainer.fit(numbered(10), steps=5)
-    trainer.fit(numbered(10, start=100), steps=5)
+    trainer.fit(numbered(10), steps=5, save_every=False)
+    trainer.fit(numbered(10, start=100), steps=5, save_every=False)
     for _ in range(2):
-        trainer.fit(nbtrain.Arrays(np.arange(200.0, 210), 1), steps=2)
+        trainer.fit(nbtrain.Arrays(np.arange(200.0, 210), 1), steps=2, save_every=False)
     assert losses(trainer) == [*range(5), *range(100, 105), *range(200, 204)]
 
 
@@ -127,7 +132,7 @@ def test_second_calls_compile_nothing(compilations):
     for _ in range(2):
         compilations.clear()
         data = nbtrain.Arrays(jobs.rows(100), 32, shuffle=True)
-        trainer.fit(data, steps=9, eval_data=data)
+        trainer.fit(data, steps=9, eval_data=data, save_every=False)
         trainer.model.eval()
         trainer.evaluate(data)
         trainer.predict(data, lambda model, batch: model(batch["x"]))
@@ -144,7 +149,9 @@ def test_a_chunk_is_one_dispatch_and_one_transfer(monkeypatch):
 
     fetched, real = [], Dispatch.fetch
     monkeypatch.setattr(Dispatch, "fetch", fetch)
-    jobs.net_trainer(8).fit(nbtrain.Arrays(jobs.rows(800), 8), steps=100, steps_per_chunk=25)
+    jobs.net_trainer(8).fit(
+        nbtrain.Arrays(jobs.rows(800), 8), steps=100, steps_per_chunk=25, save_every=False
+    )
     assert fetched == [(25, 8, 2)] * 4
 
 

@@ -42,11 +42,11 @@ def test_a_fit_that_fails_leaves_its_profile_and_a_free_profiler():
 
     trainer = jobs.counter_trainer()
     with pytest.raises(KeyError):
-        trainer.fit(batches(), steps=20, profile=(3, 9))
+        trainer.fit(batches(), steps=20, profile=(3, 9), save_every=False)
     assert marked_steps(trainer.run) == [3, 4, 5]
-    assert marked_steps(jobs.counter_trainer().fit(jobs.numbered(3), epochs=1, profile=(1, 1))) == [
-        1
-    ]
+    assert marked_steps(
+        jobs.counter_trainer().fit(jobs.numbered(3), epochs=1, profile=(1, 1), save_every=False)
+    ) == [1]
 
 
 def test_profiles_that_follow_at_once_are_all_kept():
@@ -77,7 +77,7 @@ def test_a_profiler_in_use_costs_no_step():
 def test_steps_that_cannot_be_profiled_are_refused_before_training(profile, words):
     trainer = jobs.counter_trainer()
     with pytest.raises((TypeError, ValueError), match=words):
-        trainer.fit(jobs.numbered(5), steps=10, profile=profile)
+        trainer.fit(jobs.numbered(5), steps=10, profile=profile, save_every=False)
     assert trainer.step == 0
 
 

@@ -64,7 +64,7 @@ def test_under_from_step_only_the_keys_move_on(skip):
     for number, batch in enumerate(data, 1):
         new = train_step(state, batch)[0]
         state = state.replace(key=new.key) if number in BAD else new
-    (trainer := TrainState().trainer()).fit(data, epochs=1, skip=skip)
+    (trainer := TrainState().trainer()).fit(data, epochs=1, skip=skip, save_every=False)
     assert trainer.model.key == state.key and trainer.model.step == 7
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-5),

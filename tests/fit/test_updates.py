@@ -109,12 +109,16 @@ def test_adam_keeps_its_state_when_it_moves_into_a_chain(reset, capsys):
 def test_injected_hyperparameters_are_the_new_optimizers_and_survive_unfreezing():
     sgd = optax.inject_hyperparams(optax.sgd)
     trainer = net_trainer(optimizer=sgd(0.5), trainable=HEAD)
-    trainer.fit(BATCHES, steps=1)
+    trainer.fit(BATCHES, steps=1, save_every=False)
     trainer.update(optimizer=sgd(0.25))
-    trainer.fit(BATCHES, steps=1)
+    trainer.fit(BATCHES, steps=1, save_every=False)
     trainer.optimizer.opt_state.hyperparams["learning_rate"][...] /= 2
     trainer.update(trainable=nnx.Param, lr_scale=0.5)
-    assert trainer.fit(BATCHES, steps=1).history()["learning_rate"].tolist() == [0.5, 0.25, 0.0625]
+    assert trainer.fit(BATCHES, steps=1, save_every=False).history()["learning_rate"].tolist() == [
+        0.5,
+        0.25,
+        0.0625,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,14 @@ def test_a_new_loss_counts_from_the_next_step_and_for_evaluation():
 
     trainer = counter_trainer()
     switch = nbtrain.Every(3, lambda t: t.update(loss_fn=plus_100) if t.step == 3 else None)
-    run = trainer.fit(numbered(5), steps=5, eval_data=numbered(1), eval_every=2, callbacks=[switch])
+    run = trainer.fit(
+        numbered(5),
+        steps=5,
+        eval_data=numbered(1),
+        eval_every=2,
+        callbacks=[switch],
+        save_every=False,
+    )
     assert losses(trainer) == [0, 1, 2, 103, 104]
     assert run.history("eval/loss")["eval/loss"].to_dict() == {2: 0, 4: 100, 5: 100}
     trainer.update(eval_fn=lambda model, batch: {"one": batch + 1})
@@ -274,7 +285,11 @@ def test_a_fit_goes_on_after_an_update_that_cannot_be_traced():
 
     tx, max2, trainer = optax.sgd(1.0), lambda model, batch: "text", counter_trainer()
     run = trainer.fit(
-        numbered(4), steps=4, eval_data=numbered(1), callbacks=[nbtrain.Every(2, try_all)]
+        numbered(4),
+        steps=4,
+        eval_data=numbered(1),
+        callbacks=[nbtrain.Every(2, try_all)],
+        save_every=False,
     )
     assert (run.status, updates(trainer), changes(trainer)) == ("finished", 4, [])
 
@@ -314,7 +329,7 @@ def test_from_step_refuses_what_needs_the_optimizer_and_takes_a_new_step():
         with pytest.raises(ValueError, match="With from_step the optimizer is yours"):
             trainer.update(**wrong)
     trainer.update(loss_fn=lambda model, batch: {"loss": batch + 7})
-    trainer.fit(numbered(1), steps=1)
+    trainer.fit(numbered(1), steps=1, save_every=False)
     assert losses(trainer) == [7]
 
 

@@ -53,6 +53,7 @@ def test_other_code_is_not_exact_where_no_later_state_can_tell():
         trainer.fork(4, data=iter(DATA))
 
 
+@pytest.mark.slow
 def test_a_new_process_knows_the_program_of_a_run_that_has_diverged():
     code = """
         import sys, warnings, numpy as np

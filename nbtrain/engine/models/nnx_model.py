@@ -82,7 +82,7 @@ class NnxAdapter(ModelAdapter):
         self.model, self.optimizer = model, optimizer
         self._root = {"model": model} | ({} if optimizer is None else {"optimizer": optimizer})
         self._modes: dict[Any, dict[str, Any]] | None = None  # as they were when first described
-        self._structure: Any = None  # the graphdef and the treedef, as last described
+        self._structure: Any = None, None  # the graphdef and the treedef, as last described
 
     def optimizer_spec(self) -> OptimizerSpec:
         return OptimizerSpec(self.optimizer.tx, self.optimizer.wrt)
@@ -101,7 +101,7 @@ class NnxAdapter(ModelAdapter):
             trainable = nnx.All(trainable)  # here that is no default, and must be checked
         other = copy.copy(self)
         other.optimizer = nnx_optimizer.make_optimizer(self.model, optimizer, trainable, mesh)
-        other._root, other._structure = self._root | {"optimizer": other.optimizer}, None
+        other._root, other._structure = self._root | {"optimizer": other.optimizer}, (None, None)
         params = nnx.state(self.model, other.optimizer.wrt)
         arrays = jax.tree.map(_value, params, is_leaf=is_variable)
         optimizers.check_suits(other.optimizer.tx, other.optimizer.opt_state, arrays, mesh)
@@ -110,7 +110,8 @@ class NnxAdapter(ModelAdapter):
     def read(self, written: Sequence[Any]) -> list[Leaf] | None:
         graphdef, tree = nnx.split(self._root)
         leaves, treedef = jax.tree.flatten(tree)
-        same_shape = is_same(self._structure, (graphdef, treedef))
+        # The graphdef has the variables' metadata too, so `==` is enough for the treedef.
+        same_shape = is_same(self._structure[0], graphdef) and self._structure[1] == treedef
         if not same_shape and _rewrap_hyperparams(self._root):
             return self.read(written)
         if same_shape and list(map(id, leaves)) == list(map(id, written)):

@@ -3,46 +3,66 @@
 `==` cannot tell: it takes 1 for 1.0 and for True, and a class may define it as it likes.
 """
 
+import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from nbtrain.engine.models.library_internals import CACHED_HASH
 
-_EXACT = bool, int, str, bytes
 _BY_IDENTITY = type, types.FunctionType, types.ModuleType, jax.Array
+_WHOLE = int, float, complex, str, bytes, *_BY_IDENTITY
+_LIBRARIES = "jax.", "jaxlib", "numpy", "builtins", "functools"
 _MAX_DEPTH = 200  # deeper than any model, and reached by a cycle
 
 
 def is_same(a: Any, b: Any, depth: int = 0) -> bool:
-    """Whether they are one object, or two of one type whose parts are all the same."""
-    if a is b:
-        return True
-    if type(a) is not type(b) or depth > _MAX_DEPTH or isinstance(a, _BY_IDENTITY):
+    """Whether they are one object, or two of one type whose parts are all the same.
+
+    It runs after each callback, so what depends on the type alone is worked out once.
+    """
+    kind: Any = type(a)
+    if a is b or kind is not type(b) or depth > _MAX_DEPTH:
+        return a is b
+    if (parts_of := _parts_of(kind)) is None:
+        return _is_same_whole(a, b)
+    own, others = parts_of(a), parts_of(b)
+    if not own and not isinstance(a, tuple | list | Mapping):  # an object of an extension
+        return not others and _is_same_whole(a, b)
+    if len(own) != len(others):
         return False
-    if isinstance(a, _EXACT):
-        return bool(a == b)
+    for x, y in zip(own, others, strict=True):
+        if x is not y and not is_same(x, y, depth + 1):
+            return False
+    return True
+
+
+def _is_same_whole(a: Any, b: Any) -> bool:
     if isinstance(a, float | complex):
         return repr(a) == repr(b)
-    if (own := _parts(a)) is None:
-        return (a == b) is True  # such as a dtype or a sharding
-    others = _parts(b) or []
-    return len(own) == len(others) and all(map(is_same, own, others, [depth + 1] * len(own)))
+    return not isinstance(a, _BY_IDENTITY) and (a == b) is True  # such as a dtype or a sharding
 
 
-def _parts(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, Mapping):
-        return [*value.keys(), *value.values()]
-    if isinstance(value, jax.tree_util.PyTreeDef):
-        return value.node_data(), *value.children()
-    kind = type(value)
-    if kind.__module__.startswith(("jax.", "jaxlib", "numpy", "builtins", "functools")):
+@functools.lru_cache(512)
+def _parts_of(kind: type) -> Callable[[Any], Sequence[Any]] | None:
+    """The function that takes such a value apart, unless it is compared as a whole."""
+    if issubclass(kind, tuple | list):
+        return tuple
+    if issubclass(kind, Mapping):
+        return lambda value: (*value, *value.values())
+    if issubclass(kind, jax.tree_util.PyTreeDef):
+        return lambda value: (value.node_data(), *value.children())
+    if issubclass(kind, _WHOLE) or kind.__module__.startswith(_LIBRARIES):
         return None
-    slots = [name for one in kind.__mro__ for name in vars(one).get("__slots__", ())]
-    parts = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    parts |= getattr(value, "__dict__", {})
-    return [item for item in parts.items() if item[0] != CACHED_HASH] or None
+    declared = (name for one in kind.__mro__ for name in vars(one).get("__slots__", ()))
+    slots = [name for name in declared if not name.startswith("__") and name != CACHED_HASH]
+
+    def attributes(value: Any) -> Sequence[Any]:
+        found = [getattr(value, name, None) for name in slots]
+        for name, own in getattr(value, "__dict__", {}).items():
+            found += (name, own) if name != CACHED_HASH else ()
+        return found
+
+    return attributes

@@ -81,7 +81,7 @@ def test_any_reading_of_such_a_column_is_a_clear_error_before_training(use, tmp_
         loss_fn=lambda m, batch: (echo(m, batch["x"]), {"a": use(batch["id"])})
     )
     with pytest.raises((TypeError, AttributeError, IndexError), match=r"batch\['id'\] holds text"):
-        trainer.fit(in_pairs(COLUMNS["names"][0]), epochs=1)
+        trainer.fit(in_pairs(COLUMNS["names"][0]), epochs=1, save_every=False)
     assert not (tmp_path / "runs").exists()
 
 
@@ -90,7 +90,7 @@ def test_names_stay_beside_their_rows_and_cost_no_compilation(compilations, monk
     data = nbtrain.Arrays(frame, 2, shuffle=True)
     assert all(list(map(len, batch["name"])) == batch["x"].tolist() for batch in data)
     monkeypatch.setattr(MeshConfig, "room_for_data", lambda _: 0)
-    (trainer := reading_x(accumulate=2)).fit(data, epochs=2)
+    (trainer := reading_x(accumulate=2)).fit(data, epochs=2, save_every=False)
     assert losses(trainer)[:3] == [batch["x"].mean() for batch in data]
     assert sum("chunk" in name for name in compilations) == 1
 
@@ -99,7 +99,7 @@ def test_a_pytorch_loader_with_file_names():
     torch = need_module("torch")
     loader = torch.utils.data.DataLoader([(x, f"{x}.png") for x in X], 4)
     trainer = counter_trainer(loss_fn=lambda model, batch: echo(model, batch[0]))
-    trainer.fit(loader, epochs=1)
+    trainer.fit(loader, epochs=1, save_every=False)
     assert losses(trainer) == [1.5, 4.5]
 
 
@@ -132,7 +132,7 @@ def test_a_plain_dataclass_arrives_as_itself(source):
     data = nbtrain.Arrays(make(X), 4) if source == "arrays" else [make(X[:4]), make(X[4:])]
     trainer = counter_trainer(2, loss_fn=loss_fn, accumulate=2)
     assert trainer.debug(data).tolist() == [0, 7, 14, 21]
-    trainer.fit(data, epochs=1)
+    trainer.fit(data, epochs=1, save_every=False)
     assert losses(trainer) == [7 * 1.5, 7 * 4.5]
     assert next(iter(data)).x.tolist() == [0, 2, 4, 6]
     assert jax.tree.leaves(batch := make(X)) == [batch]  # the class is still unknown to JAX

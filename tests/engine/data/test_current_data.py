@@ -12,6 +12,7 @@ import pytest
 
 import nbtrain
 from nbtrain.engine import digests
+from nbtrain.engine.data import contents
 from nbtrain.engine.mesh import MeshConfig
 from tests.jobs import line_trainer
 from tests.support import need_module
@@ -39,13 +40,13 @@ def test_arrays_that_are_changed_in_place(kind, on_the_device, monkeypatch):
     columns = pd.DataFrame(columns) if kind == "frame" else columns
     data = nbtrain.Arrays(columns, 4)
     trainer = line_trainer(loss_fn=lambda p, b: (p["w"][0] * b["x"], {"x": b["x"], "y": b["y"]}))
-    trainer.fit(data, steps=1)
+    trainer.fit(data, steps=1, save_every=False)
     if kind == "frame":
         columns.loc[:] += 100
     else:
         columns["x"] += 100
         columns["y"] = make(range(100, 116))
-    assert trainer.fit(data, steps=1).history()[["x", "y"]].values.tolist() == [
+    assert trainer.fit(data, steps=1, save_every=False).history()[["x", "y"]].values.tolist() == [
         [1.5] * 2,
         [105.5] * 2,
     ]
@@ -68,6 +69,7 @@ def test_a_fit_keeps_the_data_that_it_began_with():
 
 
 def test_what_is_read_for_its_checksum(monkeypatch):
+    monkeypatch.setattr(contents, "_CHECKED_AT_ONCE_BYTES", 0)  # as for a large file
     np.save("mapped.npy", np.zeros((8, 2), np.float32))
     columns = {"numpy": np.zeros((8, 3)), "jax": jnp.zeros((8, 5)), "x": np.load("mapped.npy", "r")}
     data, widths, real = nbtrain.Arrays(columns, 4), [], digests.of_numpy

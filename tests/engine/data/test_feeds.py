@@ -72,7 +72,7 @@ def test_any_source_trains_evaluates_and_resumes(source):
 
 def test_a_function_is_called_once_per_pass():
     calls = []
-    counter_trainer().fit(lambda: calls.append(0) or numbered(3), epochs=4)
+    counter_trainer().fit(lambda: calls.append(0) or numbered(3), epochs=4, save_every=False)
     assert len(calls) == 4
 
 
@@ -102,7 +102,7 @@ def test_staging_is_bounded_whatever_the_chunk(monkeypatch):
             ahead.append(made - trainer.step)
             yield np.zeros((2, 2**17), np.float32)
 
-    trainer.fit(endless(), steps=200, steps_per_chunk=100)
+    trainer.fit(endless(), steps=200, steps_per_chunk=100, save_every=False)
     assert max(ahead) <= 16
 
 
@@ -131,7 +131,7 @@ def test_the_chunk_says_how_long_the_device_waited(monkeypatch):
 
 def test_ids_that_do_not_fit_are_refused_and_not_wrapped():
     with pytest.raises(ValueError, match="does not fit int32"):
-        counter_trainer().fit([np.array([1, 2**40])], steps=1)
+        counter_trainer().fit([np.array([1, 2**40])], steps=1, save_every=False)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,12 @@ def test_bad_arrays(data, options, message):
 
 def test_a_loader_may_read_the_model():
     trainer = counter_trainer()
-    trainer.fit((np.full(2, jobs.updates(trainer)) for _ in range(6)), steps=6, steps_per_chunk=1)
+    trainer.fit(
+        (np.full(2, jobs.updates(trainer)) for _ in range(6)),
+        steps=6,
+        steps_per_chunk=1,
+        save_every=False,
+    )
     assert losses(trainer) == [*range(6)]
 
 

@@ -80,7 +80,9 @@ def test_the_optimizers_of_a_step_fn_are_shared_too(compilations):
         pair = nnx.Module()
         pair.net = jobs.Counter()
         pair.optimizer = nnx.Optimizer(pair.net, optax.sgd(rate), wrt=nnx.Param)
-        nbtrain.Trainer.from_step(pair, step_fn).fit(jobs.numbered(4, size=8), epochs=1)
+        nbtrain.Trainer.from_step(pair, step_fn).fit(
+            jobs.numbered(4, size=8), epochs=1, save_every=False
+        )
         assert pair.net.w[...] == 4 * rate
     assert chunk_programs(compilations) == 1
 

@@ -47,7 +47,9 @@ def test_a_short_epoch_and_its_evaluation_take_one_dispatch_for_each_shape(
     dispatches, compilations
 ):
     data, held_out = nbtrain.Arrays(jobs.rows(70), 8, shuffle=True), nbtrain.Arrays(jobs.rows(9), 4)
-    jobs.net_trainer().fit(data, epochs=10, eval_data=held_out, steps_per_chunk=100)
+    jobs.net_trainer().fit(
+        data, epochs=10, eval_data=held_out, steps_per_chunk=100, save_every=False
+    )
     assert chunk_programs(compilations) == 4
     assert dispatches == {"calls": 40, "transfers": 40}
 
@@ -84,9 +86,9 @@ def test_a_pass_with_a_short_batch_gives_the_same_bits_wherever_it_is_cut(room, 
 def test_a_last_batch_that_cannot_be_traced_fails_only_when_it_is_reached():
     trainer = jobs.counter_trainer(loss_fn=lambda model, x: jobs.echo(model, x.reshape(4)))
     data = nbtrain.Arrays(np.arange(10.0), 4)
-    assert trainer.fit(data, steps=1).status == "finished"
+    assert trainer.fit(data, steps=1, save_every=False).status == "finished"
     with pytest.raises(TypeError, match="reshape"):
-        trainer.fit(data, epochs=1)
+        trainer.fit(data, epochs=1, save_every=False)
     assert jobs.losses(trainer) == [1.5, 5.5]
 
 
@@ -186,7 +188,7 @@ def test_gradients_over_sequences_are_flat_products_and_right(accumulate, monkey
     batches = [{k: x.reshape(4, 3, 2, *x.shape[1:]) for k, x in jobs.rows(24).items()}] * 3
     jobs.plain_loop(reference, jobs.sgd(), jobs.classify, batches)
     trainer = jobs.net_trainer(accumulate=accumulate)
-    trainer.fit(batches, epochs=1)
+    trainer.fit(batches, epochs=1, save_every=False)
     jobs.assert_close(trainer.model, reference)
     assert "contracting_dims = [0] x [0]" in texts[0]
     assert "contracting_dims = [0, 1" not in texts[0]
@@ -201,5 +203,5 @@ def test_a_variable_that_a_callback_replaces_gets_the_later_updates(other):
     model, seen = jobs.Counter(), []
     model.other = nnx.Variable(other)
     trainer = nbtrain.Trainer(model, optax.sgd(1.0), jobs.echo, mesh=jobs.mesh(1))
-    trainer.fit(jobs.numbered(7), epochs=1, callbacks=[nbtrain.Every(2, replace)])
+    trainer.fit(jobs.numbered(7), epochs=1, callbacks=[nbtrain.Every(2, replace)], save_every=False)
     assert (seen, jobs.updates(trainer)) == ([2, 4, 6], 7)

@@ -17,7 +17,7 @@ DATA = nbtrain.Arrays(jobs.rows(96), 32)
 
 def test_trainable_freezes_the_rest():
     trainer = jobs.net_trainer(trainable=nnx.PathContains("head"), optimizer=optax.adamw(0.1))
-    trainer.fit(DATA, epochs=2)
+    trainer.fit(DATA, epochs=2, save_every=False)
     jobs.assert_same_bits(trainer.model.body, jobs.Net().body)
     assert trainer.model.head.bias[...].any()
     assert not any("body" in name for name in jobs.arrays_of(trainer.optimizer))
@@ -26,7 +26,7 @@ def test_trainable_freezes_the_rest():
 def test_an_nnx_optimizer_is_the_users_own():
     model = jobs.Net()
     optimizer = nnx.Optimizer(model, jobs.sgd(), wrt=nnx.Param)
-    nbtrain.Trainer(model, optimizer, jobs.classify).fit(DATA, epochs=1)
+    nbtrain.Trainer(model, optimizer, jobs.classify).fit(DATA, epochs=1, save_every=False)
     reference = jobs.Net()
     jobs.plain_loop(reference, jobs.sgd(), jobs.classify, DATA)
     assert optimizer.step[...] == 3
@@ -35,7 +35,7 @@ def test_an_nnx_optimizer_is_the_users_own():
 
 def test_watch_records_the_gradient_norm_and_histograms():
     trainer = jobs.net_trainer(8, watch=("grad_norm", "weights"))
-    run = trainer.fit(DATA, epochs=2)
+    run = trainer.fit(DATA, epochs=2, save_every=False)
     grads = nnx.grad(lambda model: jobs.classify(model, next(iter(DATA)))[0].mean())(jobs.Net())
     assert run.history()["grad_norm"][1] == pytest.approx(float(optax.tree.norm(grads)), rel=1e-5)
     counts, edges = np.histogram(np.asarray(trainer.model.body.kernel[...]), 32)
@@ -48,7 +48,7 @@ def test_watch_records_the_gradient_norm_and_histograms():
 def test_injected_hyperparameters_are_recorded_as_used():
     sgd = optax.inject_hyperparams(optax.sgd)(lambda n: 1.0 + n, momentum=lambda n: 0.0 * n)
     trainer = nbtrain.Trainer(jobs.Counter(), optax.chain(optax.clip(9.0), sgd), echo)
-    history = trainer.fit(numbered(3), epochs=1).history()
+    history = trainer.fit(numbered(3), epochs=1, save_every=False).history()
     assert history["learning_rate"].tolist() == [1, 2, 3]
     assert (set(history), updates(trainer)) == ({"loss", "learning_rate", "momentum"}, 6)
 
@@ -65,11 +65,11 @@ def test_assignments_in_a_callback_count_from_the_next_step(style):
                 hyperparams["learning_rate"][...] = 10.0
 
     trainer = nbtrain.Trainer(jobs.Counter(), optax.inject_hyperparams(optax.sgd)(1.0), echo)
-    run = trainer.fit(numbered(5), epochs=1, callbacks=[nbtrain.Every(2, assign)])
+    run = trainer.fit(numbered(5), epochs=1, callbacks=[nbtrain.Every(2, assign)], save_every=False)
     assert run.history()["learning_rate"].tolist() == [1, 1, 10, 10, 10]
     assert updates(trainer) == 130
     trainer.model.w = nnx.Param(jnp.float32(-50))
-    trainer.fit(numbered(5), steps=1)
+    trainer.fit(numbered(5), steps=1, save_every=False)
     assert updates(trainer) == -40
 
 
@@ -80,7 +80,9 @@ def test_a_loss_function_can_ask_for_more():
 
     def train(seed, size):
         trainer = counter_trainer(loss_fn=loss_fn, seed=seed)
-        run = trainer.fit(numbered(4), epochs=1, steps_per_chunk=size, eval_data=numbered(3))
+        run = trainer.fit(
+            numbered(4), epochs=1, steps_per_chunk=size, eval_data=numbered(3), save_every=False
+        )
         return run.history(), trainer
 
     history, trainer = train(0, 1)
@@ -90,7 +92,7 @@ def test_a_loss_function_can_ask_for_more():
     assert history.equals(train(0, 9)[0])
     assert not history["key"].equals(train(1, 1)[0]["key"])
     before = trainer.evaluate(numbered(3)).batches["key"].tolist()
-    trainer.fit(numbered(4), steps=1)
+    trainer.fit(numbered(4), steps=1, save_every=False)
     assert len(set(before)) == 3
     assert trainer.evaluate(numbered(3)).batches["key"].tolist() == before
 
@@ -124,10 +126,10 @@ def test_tied_and_cloned_weights(devices):
     original, reference = Tied(), Tied()
     model = nnx.clone(original)
     trainer = nbtrain.Trainer(model, jobs.sgd(), jobs.classify, mesh=jobs.mesh(devices))
-    trainer.fit(DATA, steps=1)
+    trainer.fit(DATA, steps=1, save_every=False)
     held = model.a.kernel[...]
     value = np.array(held)
-    trainer.fit(DATA, steps=2)
+    trainer.fit(DATA, steps=2, save_every=False)
     jobs.plain_loop(reference, jobs.sgd(), jobs.classify, DATA)
     assert model.a.kernel is model.b.kernel
     jobs.assert_close(model, reference)
@@ -172,7 +174,9 @@ def test_a_linen_model_through_the_bridge():
         jnp.zeros((2, 8)), True
     )
     before = jobs.arrays_of(model)
-    run = nbtrain.Trainer(model, optax.adam(0.05), loss_fn).fit(DATA, epochs=10, eval_data=DATA)
+    run = nbtrain.Trainer(model, optax.adam(0.05), loss_fn).fit(
+        DATA, epochs=10, eval_data=DATA, save_every=False
+    )
     assert run.summary["loss"] < 0.4
     (mean,) = (name for name in before if "mean" in name)
     assert (jobs.arrays_of(model)[mean] != before[mean]).all()
@@ -189,7 +193,12 @@ def test_training_keeps_the_modes_that_the_trainer_was_made_with():
 
 def test_eval_model_is_a_lasting_copy():
     trainer, copies = jobs.net_trainer(noisy=True), []
-    trainer.fit(DATA, steps=6, callbacks=[nbtrain.Every(3, lambda t: copies.append(t.eval_model))])
+    trainer.fit(
+        DATA,
+        steps=6,
+        callbacks=[nbtrain.Every(3, lambda t: copies.append(t.eval_model))],
+        save_every=False,
+    )
     x = jobs.rows(4)["x"]
     np.testing.assert_array_equal(copies[0](x), copies[0](x))
     assert (copies[0](x) != copies[1](x)).any()
@@ -198,7 +207,7 @@ def test_eval_model_is_a_lasting_copy():
 
 def test_notices_for_notebook_traps(capsys, monkeypatch):
     trainer = jobs.net_trainer(noisy=True)
-    trainer.fit(DATA, steps=1)
+    trainer.fit(DATA, steps=1, save_every=False)
     assert capsys.readouterr().out == ""
     trainer.model.eval()
     monkeypatch.setitem(sys.modules, "google.colab", object())
@@ -331,7 +340,7 @@ def test_debug_sees_values_and_changes_nothing(tmp_path):
     assert seen[0].tolist() == next(iter(DATA))["y"].tolist()
     jobs.assert_same_bits(trainer.model, jobs.Net(noisy=True))
     assert not (tmp_path / "runs").exists()
-    assert trainer.fit(data, epochs=1).history()["loss"][1] == pytest.approx(
+    assert trainer.fit(data, epochs=1, save_every=False).history()["loss"][1] == pytest.approx(
         float(loss.mean()), rel=1e-5
     )
     assert trainer.step == 3
@@ -343,7 +352,9 @@ def test_a_callback_may_copy_trained_weights_to_frozen_ones():
     sync = nbtrain.Every(
         4, lambda trainer: nnx.update(model, {"target": nnx.pure(nnx.state(model))["w"]})
     )
-    nbtrain.Trainer(model, optax.sgd(1.0), echo).fit(numbered(10), epochs=1, callbacks=[sync])
+    nbtrain.Trainer(model, optax.sgd(1.0), echo).fit(
+        numbered(10), epochs=1, callbacks=[sync], save_every=False
+    )
     assert (model.w[...], model.target[...]) == (10, 8)
 
 
@@ -360,4 +371,4 @@ def test_changing_the_layers_asks_for_a_new_trainer(name):
     trainer = jobs.net_trainer()
     setattr(trainer.model, name, nnx.Linear(16, 5, rngs=nnx.Rngs(0)))
     with pytest.raises(ValueError, match="make a new Trainer"):
-        trainer.fit(DATA, steps=1)
+        trainer.fit(DATA, steps=1, save_every=False)

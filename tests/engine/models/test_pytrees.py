@@ -72,11 +72,11 @@ def test_sharding_microbatches_watching_and_unfreezing_together(library):
     options = {"accumulate": 2, "trainable": lambda name: library.head in name}
     watch = ["grad_norm", "weights"]
     trainer = library.trainer(mesh=jobs.mesh(4), fsdp=True, watch=watch, **options)
-    run = trainer.fit(BATCHES[:2], steps=2)
+    run = trainer.fit(BATCHES[:2], steps=2, save_every=False)
     assert not all(x.is_fully_replicated for x in jax.tree.leaves(trainer.optimizer.opt_state))
     assert all(library.head in key for key in run.tensors()["key"]) and len(run.tensors()) == 2
     trainer.update(trainable=lambda name: True, lr_scale=0.5)
-    trainer.fit(BATCHES[:2], steps=1)
+    trainer.fit(BATCHES[:2], steps=1, save_every=False)
 
     (model, state), norms = library.make(), []
     params, rest = eqx.partition(model, eqx.is_inexact_array)
@@ -162,12 +162,14 @@ def test_what_a_callback_keeps_stays_valid_and_what_it_assigns_counts():
 
 def test_a_static_leaf_may_be_edited_and_equinoxs_state_may_be_used():
     trainer = Equinox().trainer(mesh=jobs.mesh(1))
-    trainer.fit(BATCHES, steps=1)
+    trainer.fit(BATCHES, steps=1, save_every=False)
     for _ in range(2):  # a call uses its State up
         Equinox.loss_fn(trainer.model, HELD_OUT, trainer.state, 0, True)
     trainer.model = eqx.tree_at(lambda model: model.activation, trainer.model, jnp.zeros_like)
     expected = Equinox.loss_fn(trainer.model, BATCHES[1], trainer.state, 1, True)[0].mean()
-    assert trainer.fit(BATCHES, steps=1).summary["loss"] == pytest.approx(float(expected), rel=1e-5)
+    assert trainer.fit(BATCHES, steps=1, save_every=False).summary["loss"] == pytest.approx(
+        float(expected), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +182,7 @@ def test_trainable_and_the_optimizers_own_masks(trainable):
     labels = {"w": "fast", "b": "slow", "inner": "slow"}
     tx = optax.multi_transform({"fast": optax.sgd(0.1), "slow": optax.adam(1.0)}, labels)
     trainer = nbtrain.Trainer(model, tx, squared, trainable=trainable)
-    trainer.fit(LINE, steps=1)
+    trainer.fit(LINE, steps=1, save_every=False)
     assert_close(trainer.model, model | {"w": 0.2 * X.T @ LINE[0]["y"] / 32})
     assert trainer.model["inner"]["name"] == "x"
 
@@ -188,7 +190,7 @@ def test_trainable_and_the_optimizers_own_masks(trainable):
 def test_a_tree_of_bools_may_be_a_callable_equinox_module():
     mask = jax.tree.map(lambda _: False, (model := Equinox().make()[0]))
     trainer = Equinox().trainer(trainable=eqx.tree_at(lambda m: m.head.bias, mask, True))
-    trainer.fit(BATCHES, steps=1)
+    trainer.fit(BATCHES, steps=1, save_every=False)
     pairs = zip(arrays(trainer.model), arrays(model), strict=True)
     assert [x.shape for x, y in pairs if not np.array_equal(x, y)] == [(4,)]
 
@@ -198,7 +200,7 @@ def test_linens_partitioning_is_followed():
     params, mesh = dense.init(jax.random.key(0), X), jobs.mesh(2, 2, names=("data", "model"))
     loss_fn = lambda params, batch: dense.apply(params, batch["x"]) ** 2  # noqa: E731
     trainer = nbtrain.Trainer(params, optax.adam(0.1), loss_fn, mesh=mesh)
-    trainer.fit(LINE, steps=2)
+    trainer.fit(LINE, steps=2, save_every=False)
     for tree in trainer.model, trainer.optimizer.opt_state[0].mu:
         assert tree["params"]["kernel"].value.addressable_shards[0].data.shape == (3, 2)
 
@@ -211,7 +213,7 @@ def test_lbfgs_reaches_the_least_squares_solution(kind):
         loss_fn = lambda model, batch: (model(batch["x"])[:, 0] - batch["y"]) ** 2  # noqa: E731
     options = {"accumulate": 3, "mesh": jobs.mesh(2)} if kind == "microbatches" else {}
     trainer = nbtrain.Trainer(model, optax.lbfgs(), loss_fn, **options)
-    assert trainer.fit(LINE, epochs=15).status == "finished"
+    assert trainer.fit(LINE, epochs=15, save_every=False).status == "finished"
     weights = nnx.state(model) if kind == "nnx" else trainer.model
     expected = np.linalg.lstsq(np.c_[np.ones(32), X], LINE[0]["y"])[0]
     np.testing.assert_allclose(
@@ -231,7 +233,9 @@ def test_an_optimizer_gets_only_what_it_asks_for_and_the_steps_own_dropout():
 
     def train(update):
         tx = optax.GradientTransformationExtraArgs(lambda _: (jnp.ones(()),), update)
-        (trainer := jobs.net_trainer(noisy=True, optimizer=tx)).fit(BATCHES, steps=2)
+        (trainer := jobs.net_trainer(noisy=True, optimizer=tx)).fit(
+            BATCHES, steps=2, save_every=False
+        )
         return float(trainer.optimizer.opt_state[0][...])
 
     assert (train(only_value), train(check)) == (1, pytest.approx(0, abs=1e-6))
@@ -282,7 +286,9 @@ def test_a_mistake_is_named_before_training(changed, message, tmp_path):
     params, stats = Linen().make()
     options = {"model": params, "optimizer": jobs.sgd(), "loss_fn": linen_loss, "state": stats}
     with pytest.raises((TypeError, ValueError), match=message):
-        nbtrain.Trainer(**options | changed).fit(BATCHES, steps=1, eval_data=BATCHES)
+        nbtrain.Trainer(**options | changed).fit(
+            BATCHES, steps=1, eval_data=BATCHES, save_every=False
+        )
     assert not (tmp_path / "runs").exists()
 
 
@@ -299,7 +305,7 @@ def test_a_mistake_is_named_before_training(changed, message, tmp_path):
 def test_a_step_fn_must_return_the_same_tree(step_fn, message):
     trainer = nbtrain.Trainer.from_step({"w": 0.0, "mode": "a"}, step_fn)
     with pytest.raises((TypeError, ValueError), match=message):
-        trainer.fit(jobs.numbered(1), steps=1)
+        trainer.fit(jobs.numbered(1), steps=1, save_every=False)
 
 
 def test_a_train_state_is_not_given_a_second_optimizer():

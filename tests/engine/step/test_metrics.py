@@ -31,7 +31,7 @@ def test_uneven_replicas_give_the_one_device_mean():
 
 
 def test_replicas_hold_consecutive_rows_and_nan_without_any():
-    run = counter_trainer(8).fit([np.arange(19.0), np.arange(3.0)], epochs=1)
+    run = counter_trainer(8).fit([np.arange(19.0), np.arange(3.0)], epochs=1, save_every=False)
     nan = np.nan
     expected = [[1, 4, 7, 10, 13, 16, 18, nan], [0, 1, 2, nan, nan, nan, nan, nan]]
     np.testing.assert_array_equal(run.replicas("loss"), expected)
@@ -41,7 +41,7 @@ def test_replicas_hold_consecutive_rows_and_nan_without_any():
 def test_a_replica_of_weight_zero_is_a_dash(capsys):
     trainer = counter_trainer(2, loss_fn=weighted)
     batch = {"value": np.array([np.nan, 7, 1, 4]), "weight": np.array([0, 0, 2, 1])}
-    run = trainer.fit([batch], steps=1, display="text")
+    run = trainer.fit([batch], steps=1, display="text", save_every=False)
     np.testing.assert_array_equal(run.replicas("loss"), [[np.nan, 2]])
     assert (run.summary["loss"], updates(trainer)) == (2, 1)
     assert "cpu:0 –" in " ".join(capsys.readouterr().out.split())
@@ -84,7 +84,7 @@ def with_tensors(model, x):
 def test_tensors_are_reduced_as_asked(devices):
     data = nbtrain.Arrays(np.arange(10.0), 4)
     trainer = counter_trainer(devices, loss_fn=with_tensors)
-    run = trainer.fit(data, epochs=2, steps_per_chunk=2, eval_data=data)
+    run = trainer.fit(data, epochs=2, steps_per_chunk=2, eval_data=data, save_every=False)
     for prefix in ("", "eval/"):
         for step in (3, 6):
             found = {
@@ -154,7 +154,7 @@ def test_accumulate_weighs_parts_by_their_tokens():
 
     batch = {"loss": np.array([[4.0, 9, 9], [0, 0, 0]]), "mask": np.array([[1, 0, 0], [1, 1, 1]])}
     trainer = counter_trainer(loss_fn=loss_fn, accumulate=2)
-    assert trainer.fit([batch], steps=1).summary["loss"] == 1.0
+    assert trainer.fit([batch], steps=1, save_every=False).summary["loss"] == 1.0
     assert updates(trainer) == -1.0
 
 
@@ -164,5 +164,5 @@ def test_the_optimizer_gets_the_loss():
         lambda grads, state, params, *, value: (optax.tree.scale(-value, grads), state),
     )
     trainer = nbtrain.Trainer(jobs.Counter(), by_value, echo)
-    trainer.fit(numbered(5), epochs=1)
+    trainer.fit(numbered(5), epochs=1, save_every=False)
     assert updates(trainer) == 10

@@ -51,7 +51,8 @@ class SweepLoop:
         self._sizers = Sizers(ChunkSizer)  # the members learn their chunks' length together
         # By a variable's id, the array that a member's training has left in it.
         self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._has_trained = self._is_stopping = False
+        self._has_trained = any(source.known.step for source in rounds.sources())
+        self._is_stopping = False
         self._signal = 0
 
     def run(self) -> list[RunSource]:

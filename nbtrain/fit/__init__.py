@@ -1,1 +1,1 @@
-"""One fit, on the host: its options, its loop, and the driver that hands out the loop's events."""
+"""One fit, on the host: its arguments, its schedule, its loop and its recorder."""

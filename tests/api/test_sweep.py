@@ -370,3 +370,12 @@ def test_a_sweep_at_a_url_prunes_and_returns_current_runs(tmp_path):
     runs = nbtrain.sweep(make_line, {"lr": [0.01, 0.02, 0.03, 0.04]}, ONES, steps=16, **options)
     assert [run.step for run in runs] == [4, 4, 8, 16] and runs[3].status == "finished"
     assert runs.table().equals(nbtrain.runs(options["dir"]).table())
+
+
+def test_a_make_that_fails_again_does_not_block_a_resume():
+    for rates in [1, 0], [1, 0, 2]:
+        with pytest.warns(UserWarning, match="failed: sweep-lr=0. .*ZeroDivision"):
+            runs = nbtrain.sweep(
+                lambda lr: make_line(0.1 / lr), {"lr": rates}, ONES, steps=2, resume=True
+            )
+    assert [run.status for run in runs] == ["finished", "failed", "finished"]

@@ -23,8 +23,8 @@ def is_same(a: Any, b: Any, depth: int = 0) -> bool:
 
     It runs after each callback, so what depends on the type alone is worked out once.
     """
-    kind: Any = type(a)
-    if a is b or kind is not type(b) or depth > _MAX_DEPTH:
+    kind: type = type(a)
+    if a is b or type(b) is not type(a) or depth > _MAX_DEPTH:
         return a is b
     if (parts_of := _parts_of(kind)) is None:
         return _is_same_whole(a, b)

@@ -19,7 +19,7 @@ _BETWEEN = _OURS, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
-    """It also tells the ways out of a device's lack of memory. Like JAX, it shows all frames under
+    """Wraps a public function, and tells the ways out of a lack of memory. All frames show under
     `JAX_TRACEBACK_FILTERING=off`."""
 
     @functools.wraps(function)
@@ -39,7 +39,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _trimmed(whole: TracebackType | None) -> TracebackType | None:
-    """From the user's first frame on. Without one, a refusal needs no frames, and a fault all."""
+    """The frames from the user's first on. Without one, a refusal gets none, and a fault all."""
     at = last = whole
     while at is not None and at.tb_frame.f_code.co_filename.startswith(_BETWEEN):
         last, at = at, at.tb_next

@@ -59,5 +59,5 @@ def _is_quick(past: Past, data: Rereader, steps: int) -> bool:
 
 
 def _joined(said: list[str], lines: list[str]) -> str:
-    """Python prints the caller's line below a warning, which must not pass for one of these."""
+    """The text, closed by a sentence, since Python prints the caller's line below a warning."""
     return "\n".join([*said, *(f"  {line}" for line in lines), "This run stays as it is."])

@@ -64,7 +64,7 @@ class Explanation:
 def explain(
     past: Past, data: Rereader, step: Any, trainer_name: str | None, *, is_asked_for: bool = True
 ) -> Explanation:
-    """Unless the user has asked for it, the run gets nothing of the data or the source."""
+    """Explain a step. Unless the user has asked, the run gets nothing of the data or source."""
     history, sign = past.history, None
     if hosts.several():
         raise RuntimeError(

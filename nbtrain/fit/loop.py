@@ -240,7 +240,7 @@ class Fit:
         return staged
 
     def _may_go_ahead(self, chunk: PendingChunk, length: int) -> bool:
-        """Only with short chunks, whose gaps matter, and for which a stop can wait."""
+        """Whether to dispatch ahead: only short chunks, whose gaps matter and a stop can await."""
         if not chunk.steps or chunk.dispatches[-1].program.stepwise:
             return False
         return chunk.sizer.duration(length) <= 2 * CHUNK_SECONDS

@@ -29,7 +29,7 @@ _MAX_STEP = 2**31 - 1  # the device counts in int32
 
 @dataclass(frozen=True)
 class TrainerOptions:
-    """Those that are given to the Trainer, and hold for all its fits."""
+    """The options that are given to the Trainer, and hold for all its fits."""
 
     steps: Steps
     summarize: Summarize | None = None
@@ -65,7 +65,7 @@ class FitOptions(TrainerOptions):
         return self.schedule.total_steps(at, self.feed.length, self.feed.index)
 
     def known_programs(self, at: Counts) -> Iterator[tuple[Step, BatchSpec]]:
-        """Those that the fit is known to need without reading further, in their order."""
+        """The programs that the fit is known to need without reading further, in their order."""
         left = (self.total_steps(at) or sys.maxsize) - at.step
         yield from ((self.steps.train, spec) for spec in self.feed.specs(left))
         for feed in self.eval_feeds.values():

@@ -116,7 +116,7 @@ class PendingEvents:
                     yield event
 
     def _is_recent(self) -> bool:
-        """Both by the clock, and by the work that was dispatched after the oldest event."""
+        """Whether the oldest event is recent, both by the clock and by the work sent after it."""
         step, queued, _ = self._queue[0]
         behind = self._sizer.duration(self._live.value.counts.step - step)
         return max(behind, self._clock() - queued) < _LAG_SECONDS

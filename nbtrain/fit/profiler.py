@@ -19,7 +19,7 @@ _MAX_STEPS = 1000
 
 
 def profiled_steps(given: Any, done: int, last_step: int | None) -> range:
-    """Those that `profile=` names, and that are still to come."""
+    """The steps that `profile=` names, and that are still to come."""
     if given is None:
         return range(0)
     if not (isinstance(given, tuple | list) and len(given) == 2):

@@ -100,7 +100,7 @@ class ChunkSizer:
     seconds: float = 0.0
 
     def observe(self, steps: int, seconds: float) -> None:
-        """It forgets by time: of chunks that are read together, the first has all the seconds."""
+        """Add a chunk. Older ones fade by time, as of several read at once the first has it all."""
         kept = 0.5 ** (seconds / CHUNK_SECONDS)
         self.steps = self.steps * kept + steps
         self.seconds = self.seconds * kept + seconds

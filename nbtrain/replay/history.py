@@ -40,7 +40,7 @@ class History:
         self._firsts = [one.step for one in self.stretches]
 
     def stretch_after(self, step: int) -> Stretch | None:
-        """That of the next step. The first release has recorded none."""
+        """The stretch of the next step. The first release has recorded none."""
         i = bisect.bisect(self._firsts, step)
         return self.stretches[i - 1] if i else None
 
@@ -96,7 +96,7 @@ class History:
         return min(differing, default=None)
 
     def first_non_finite(self, *, skipped: bool) -> int | None:
-        """Among the steps that were skipped, or among the others."""
+        """The first step that was not finite, among the skipped ones or among the others."""
         bad = {k for k, why in self.skips.items() if why == changes.NON_FINITE}
         for series in self.losses:
             bad.update(series.steps[~np.isfinite(records.as_floats(series.values))].tolist())

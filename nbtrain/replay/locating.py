@@ -17,7 +17,7 @@ def check_step(past: Past, step: object, least: int) -> int:
 
 
 def last_step(past: Past) -> int:
-    """After a divergence, the Trainer may have counted steps that the run has not recorded."""
+    """The run's last step. After a divergence, the Trainer may have counted further."""
     history = past.history
     own = 0 if history.manifest.status == "diverged" else past.live.value.counts.step
     return max(history.last, own)

@@ -85,7 +85,7 @@ class Past:
         return found
 
     def _holders(self, step: int) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
-        """Each reads those of some arrays that it has. The likeliest come first."""
+        """A reader for each place that may hold some of the arrays, the likeliest first."""
 
         def of_a_state(state: TrainState, wanted: dict[str, Any]) -> dict[str, Any]:
             return {k: x for k, x in state.arrays().items() if k in wanted and not is_released(x)}

@@ -46,7 +46,7 @@ class Attempt(NamedTuple):
 
 
 class Replay:
-    """It has a state of its own, and touches neither the Trainer nor the run.
+    """Makes a run's steps again on a state of its own. It changes neither Trainer nor run.
 
     `guess` stands in for the functions of the stretches that another process has made.
     """
@@ -69,7 +69,7 @@ class Replay:
 
     @property
     def is_exact(self) -> bool:
-        """As far as it has come. Only after `confirm` is that final."""
+        """Whether the steps so far agree with the record. Only after `confirm` is that final."""
         return not (self._parted or self._doubts) and self._other_state is None
 
     def caveat(self) -> str:
@@ -104,7 +104,7 @@ class Replay:
         return (step - max([0, *starts, *own])) * self._history.seconds_per_step
 
     def go_to(self, step: int, *, from_here: bool = False) -> None:
-        """To the state that the next step saw, with the changes that were made after this one.
+        """Go to the state that the next step saw, with the changes made after this one.
 
         It starts from the nearest state, unless it is to go on `from_here`.
         """

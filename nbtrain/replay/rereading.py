@@ -87,7 +87,7 @@ class Rereader:
         return batches
 
     def host_batch(self) -> HostBatch:
-        """That of `next_slice`. A loader may reuse its buffers, so it is a copy."""
+        """A copy of the batch of `next_slice`, since a loader may reuse its buffers."""
         feed = self.feed
         assert feed is not None
         if (data := feed.arrays) is not None:

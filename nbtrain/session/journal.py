@@ -149,14 +149,14 @@ class Journal:
                     self._forget_old_functions(program)
 
     def note_digest(self) -> None:
-        """Of the state, if that is as a step of this fit has left it."""
+        """Record the state's digest, if the state is as a step of this fit has left it."""
         state = self._live.value
         if state.counts.step > self._digested and not state.edited:
             self._digested, digest = state.counts.step, digests.of_arrays(state.arrays())
             self.handle.writer.add(records.NOTE, records.DIGEST, state.counts.step, digest)
 
     def write_stretches(self, last_step: int) -> None:
-        """Those that begin with this step or an earlier one."""
+        """Record the stretches that begin with this step or an earlier one."""
         while self._unwritten and self._unwritten[0].step < last_step:
             stretch = self._unwritten.popleft()
             text = json.dumps(asdict(stretch))

@@ -281,7 +281,7 @@ class RunHandle:
         return folder.location
 
     def _tell_of_an_unfinished_run(self, folder: Folder, own: Manifest) -> None:
-        """Its cell may have been run again in the hope of going on."""
+        """Say how to resume a namesake, whose cell may have been run again to go on with it."""
         other, last = self.spec.root.child(catalog.previous(folder)), None
         with contextlib.suppress(OSError, ValueError):
             last = manifests.loads(other.read(manifests.FILE) or b"", other.location)
@@ -356,6 +356,6 @@ def _source_at(folder: Folder) -> RunSource:
 
 
 def _config_changes(source: RunSource, since: int) -> dict[str, Any]:
-    """No checkpoint from that step can be relied on to hold them, and the config stays."""
+    """The config's changes from a step on. They last, though no checkpoint may hold them."""
     made = (one for one in source.changes() if one.step >= since)
     return {one.name: one.value for one in made if one.name.startswith(changes.CONFIG)}

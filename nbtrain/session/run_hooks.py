@@ -118,7 +118,7 @@ class RunHooks(Hooks):
         self._profiler.after_dispatch()
 
     def phase(self, name: str | None) -> None:
-        """None ends a compilation or a save, and brings back the phase before it."""
+        """Show a phase. None ends a compilation or a save, and brings back the one before."""
         if name not in (None, COMPILING, "saving"):
             self._phase = name
         self.handle.writer.report(phase=(name := name or self._phase))

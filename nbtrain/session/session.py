@@ -163,7 +163,7 @@ class Session:
                 self.handle.checkpoints.retry(self.live.value)
 
     def _has_work(self, options: FitOptions) -> bool:
-        """At a budget that is met, an evaluation or a save may still be due."""
+        """Whether a fit is needed. At a budget that is met, an evaluation or a save may be due."""
         state = self.live.value
         if not options.schedule.is_met(state.counts):
             return True

@@ -93,7 +93,7 @@ class Rounds:
         return member.source
 
     def fail(self, member: Member, error: Exception) -> None:
-        """Each member has a run, also one that has failed before its first step."""
+        """Note a member's error. It gets a run even if it has failed before its first step."""
         member.error = error
         if member.source is None:
             settings = plain_config(member.config)

@@ -104,7 +104,7 @@ def _out_of_interrupts_way() -> Iterator[None]:
 
 
 def models_on_the_move() -> list[Any]:
-    """Those whose arrays a fit may give up or overwrite before this thread is done with them."""
+    """The models whose arrays a fit may give up or overwrite while this thread uses them."""
     moving = (fit for fit in _own() if fit.mailbox.is_beside_a_fit and not fit.is_paused)
     return [fit.live.adapter.model for fit in moving]
 

@@ -99,7 +99,7 @@ class Runner:
         self.mailbox.wake()
 
     def order(self, action: str) -> None:
-        """From another thread, it returns once the order is applied or the fit is over."""
+        """Give an order. Another thread waits until it is applied, or the fit is over."""
         self._unanswered.add((order := Order.new(action)).id)
         self.mailbox.post(order)
         if self.mailbox.is_beside_a_fit:

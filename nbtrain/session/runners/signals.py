@@ -74,7 +74,7 @@ class SignalCatcher:
             raise KeyboardInterrupt
 
     def _stop_meanwhile(self) -> None:
-        """All fits save at once, and not only when the signal has come to each."""
+        """Stop this fit and the earlier ones now, so that all save at once."""
         catcher: Any = self
         while isinstance(catcher, SignalCatcher):
             if (stop := catcher._stop) is not None:

@@ -69,6 +69,8 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Tr
         jaxpr, (changes, result) = make(*jax.tree.map(struct_of, (list(leaves), *args)))
     if any(map(_is_nested, _walk(jaxpr))):
         _Caches.give_up()
+    # The shapes that an older JAX returns have lost their weak types.
+    changes = dict(zip(sorted(changes), map(struct_of, jaxpr.out_avals), strict=False))
     return Traced(jaxpr, changes, result, jaxpr.consts)
 
 

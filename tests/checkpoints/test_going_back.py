@@ -305,7 +305,7 @@ def test_nothing_vanishes_in_any_mix_of_calls(seed):
             trainer.restore(dice.choice(steps))
             is_restored, is_broken = True, False
         elif action == "fork" and not is_broken:
-            fork = trainer.fork(name=f"fork{number}")
+            fork = trainer.fork(trainer.step, name=f"fork{number}")
             ledger.check(trainer, hidden=is_restored)
             trainer, is_restored = fork, False
         elif action.endswith("log"):

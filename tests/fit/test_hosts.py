@@ -132,7 +132,7 @@ JOB = """
         trainer.restore(12)
         bucket.Bucket.refuses = staticmethod(lambda key: rank == 1 and "/.16.new/" in key)
         trainer.fit(Loader(), max_steps=20, profile=(17, 18), **options)
-        (fork := trainer.fork(14)).fit(save_every=False)
+        (fork := trainer.fork(14, data=Loader())).fit(Loader(), save_every=False)
         fork.export("fork.safetensors")
     elif task == "trouble":
         import resource, signal, warnings

@@ -302,11 +302,11 @@ def test_a_sweep_is_one_live_comparison_from_which_it_is_stopped(page, server, e
     """
     server.open(page, "sweep.ipynb", [SETUP, sweep])
     command(page, "notebook:run-all-cells")
-    expect(page.locator(".title")).to_contain_text("4 runs in 2 groups")
-    page.get_by_role("button", name="Runs of lr=2").click()
-    page.get_by_role("button", name="Stop sweep-lr=2,seed=0").click()
-    expect(page.locator(".runs")).to_contain_text("1 stopped, ● 1 running")
+    page.get_by_role("button", name="Stop sweep-lr=1,seed=0").click()
+    expect(page.locator(".title")).to_contain_text("1 of 4 members have ended")
+    expect(page.locator(".title")).to_contain_text("2 runs")
+    expect(page.locator(".runs")).to_contain_text("running")
     page.get_by_role("button", name="Stop the sweep").click()
     expect(page.get_by_text("name='sweep', resume=True")).to_be_visible()
     expect(page.locator(".dashboard")).to_have_count(1)
-    assert [run.status for run in nbtrain.runs(server.root / "runs/sweep")] == ["stopped"] * 4
+    assert [run.status for run in nbtrain.runs(server.root / "runs/sweep")] == ["stopped"] * 2

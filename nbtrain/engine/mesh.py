@@ -193,7 +193,14 @@ def put(array: Any, sharding: Any) -> jax.Array:
 
 def fetched(arrays: list[Any]) -> list[Any]:
     """The arrays in the devices' own memory, also those that are kept in the host's."""
-    return [put(x, NamedSharding(x.sharding.mesh, x.sharding.spec)) for x in arrays]
+
+    def fetch(array: jax.Array, given: Any) -> Any:
+        if (there := NamedSharding(given.mesh, given.spec)).memory_kind == given.memory_kind:
+            return array
+        with no_context_mesh():  # a plain transfer refuses the layout that a step has given it
+            return jax.jit(lambda x: jax.device_put(x, there), out_shardings=there)(array)
+
+    return [fetch(array, array.sharding) for array in arrays]
 
 
 @no_context_mesh()

@@ -99,7 +99,7 @@ def test_beside_a_loss_function_other_metrics_may_still_be_nan():
 
 
 @pytest.mark.parametrize("call", ["fit", "evaluate", "predict", "dry_run", "Trainer"])
-def test_running_out_of_memory_as_a_value_error_names_the_ways_out(call, monkeypatch):
+def test_running_out_of_memory_as_a_value_error_names_the_ways_out(call, monkeypatch, compilations):
     def full(*arguments, **options):
         raise ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer: 8.00G is too much.")
 

@@ -157,7 +157,7 @@ JOB = """
             trainer = make(name, fsdp=True)
             trainer.fit(source, max_steps=7, skip=[2, 6, "non-finite"], save_every=saving)
             trainer.export(f"{name}.safetensors")
-            (fork := trainer.fork(4)).fit()
+            (fork := trainer.fork(4, data=source)).fit()
             fork.export(f"{name}-fork.safetensors")
         steered = make("steered")
         steered.fit(data, steps=10**6, steps_per_chunk=2)

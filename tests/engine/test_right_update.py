@@ -341,8 +341,9 @@ def test_weights_in_the_hosts_memory_can_be_watched_debugged_and_explained():
     weights = jax.device_put({"w": jnp.zeros(4)}, there)
     trainer = nbtrain.Trainer(weights, optax.sgd(0.1), squared_error, mesh=mesh, watch="weights")
     run = trainer.fit(DATA, steps=3, save_every=False)
-    assert trainer.debug(DATA).shape == (8,) and len(run.tensor("weights/w"))
+    assert len(run.tensor("weights/w"))
     if jax.__version_info__ >= (0, 11):
         pytest.skip("its CPU backend cannot copy a step's result there")
+    assert trainer.debug(DATA).shape == (8,)
     why = trainer.explain(2)
     assert why.exact and why.examples["loss"].mean() == pytest.approx(run.history()["loss"][2])

@@ -94,3 +94,11 @@ def test_an_export_goes_to_a_url_and_loads_from_there(tmp_path):
     nbtrain.load(model := jobs.Net(seed=1), url)
     jobs.assert_same_bits(model, trainer.model)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_late_upload_does_not_undo_the_next_writers(tmp_path):
+    options = {"name": "a", "dir": f"memory://{tmp_path.name}", "resume": True}
+    first = jobs.counter_trainer(**options).fit(jobs.numbered(9), steps=2)
+    jobs.counter_trainer(**options).fit(jobs.numbered(9), steps=2)
+    first._source.writer._files.uploader.settle()
+    assert nbtrain.runs(options["dir"])["a"].step == 4

@@ -18,6 +18,7 @@ from nbtrain.tracking.format.metadata import FILE as METADATA
 from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.storage.remote import RemoteFolder
+from nbtrain.tracking.write import ownership
 from nbtrain.tracking.write.live_manifest import LiveManifest
 from nbtrain.tracking.write.log_queue import LogQueue
 from nbtrain.tracking.write.run_files import RunFiles
@@ -156,6 +157,8 @@ class Uploader:
     def _metrics(self) -> None:
         folder = self._folder
         with self._metrics_lock:
+            if self._published.status != "running" and ownership.is_taken(folder, self._published):
+                return  # a late upload of this writer would undo what the next one has published
             is_urgent = bool(self._lanes[0].waiters)
             names, removed, growing, manifest = self._seal()
             if names and self._published.status != "running":  # a kill would go unnoticed

@@ -263,7 +263,8 @@ def test_on_drive_no_file_of_records_is_appended_to(monkeypatch, drive):
     with nbtrain.track("a", dir="drive/runs") as run:
         for step in (1, 2, 3):
             run.log({"loss": step})
-            eventually(lambda step=step: len(nbtrain.Run(run.path).history()) == step)
+            with warnings.catch_warnings(action="ignore"):  # it may meet a file being emptied
+                eventually(lambda step=step: len(nbtrain.Run(run.path).history()) == step)
             run._source.writer.settle()
             for path in run.path.glob("data/[0-9]*"):
                 assert seen.setdefault(path, path.read_bytes()) == path.read_bytes()

@@ -18,9 +18,11 @@ import pytest
 import safetensors
 
 import nbtrain
+from nbtrain.checkpoints.manager import CheckpointManager
 from nbtrain.cli import main
 from nbtrain.session.runners import signals
 from nbtrain.tracking.format import orders
+from nbtrain.tracking.format.orders import Order
 from tests import jobs
 from tests.jobs import counter_trainer, numbered
 from tests.kernel import kernel
@@ -363,6 +365,34 @@ def test_each_order_to_evaluate_sees_the_model_as_it_is(capsys):
     trainer.wait(90)
     trainer.restore("best")
     assert jobs.updates(trainer) == 3
+
+
+@pytest.mark.parametrize("action", ["evaluate", "unpause"])
+def test_an_edit_during_a_paused_fits_save_is_seen(monkeypatch, action):
+    saving, sent, save = threading.Event(), threading.Event(), CheckpointManager.save
+
+    def held_save(*arguments, **options):
+        saving.set()
+        assert sent.wait(90)
+        return save(*arguments, **options)
+
+    trainer = counter_trainer(eval_fn=lambda model, x: x + model.w[...])
+    run = trainer.fit(DATA, eval_data=numbered(1), eval_every=10**9, keep_best=LOWEST, **ENDLESS)
+    trainer.pause()
+    monkeypatch.setattr(CheckpointManager, "save", held_save)
+    assert main(["control", "run", "evaluate"]) == 0
+    assert saving.wait(90)
+    trainer.model.w[...] = np.float32(-1e9)
+    run._source.send(Order.new(action))
+    step = trainer.step
+    sent.set()
+    if action == "evaluate":
+        eventually(lambda: run.summary["eval/loss"] < 0)
+    else:
+        eventually(lambda: trainer.step > step)
+    trainer.stop()
+    trainer.wait(90)
+    assert trainer.model.w[...] < 0
 
 
 def test_load_wants_a_pause(running):

@@ -147,6 +147,9 @@ class Runner:
         has_callers = mailbox.has_callers and not self.status.stop
         while orders or has_callers or self._is_held():
             yield from fit.settle()
+            if self.is_paused:  # the user may have changed the model during a save
+                with self.status:
+                    self.live.pull()
             for order in orders:
                 yield from self._obey(order)
             self._rest()

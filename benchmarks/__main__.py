@@ -16,6 +16,7 @@ from benchmarks.timing import ROOT
 SECTIONS = (
     "training",
     "rerun",
+    "recipe",
     "sweep",
     "replay",
     "steering",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from nbtrain import datasets, events
     from nbtrain.api.callbacks import EarlyStopping, Every, HostCall
+    from nbtrain.api.diff import Diff, diff
     from nbtrain.api.load import load
     from nbtrain.api.run import Run
     from nbtrain.api.runs import Runs, runs
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Arrays",
+    "Diff",
     "DryRun",
     "EarlyStopping",
     "Every",
@@ -38,6 +40,7 @@ __all__ = [
     "Trainer",
     "Weighted",
     "datasets",
+    "diff",
     "events",
     "load",
     "runs",
@@ -47,6 +50,7 @@ __all__ = [
 
 _HOMES = {
     "api.callbacks": ("EarlyStopping", "Every", "HostCall"),
+    "api.diff": ("Diff", "diff"),
     "api.load": ("load",),
     "api.run": ("Run",),
     "api.runs": ("Runs", "runs"),

@@ -7,7 +7,17 @@ import pytest
 from tests.browser import write_notebook
 from tests.support import ROOT, need_module, output_of, process
 
-HEAVY = ("fine-tune", "fashion-mnist", "linen", "why", "sweep", "resume", "bad-shard", "steering")
+HEAVY = (
+    "fine-tune",
+    "fashion-mnist",
+    "linen",
+    "why",
+    "sweep",
+    "resume",
+    "bad-shard",
+    "steering",
+    "day-after",
+)
 NOTEBOOKS = ROOT / "notebooks"
 FIT = """
     from tests import jobs

@@ -33,6 +33,29 @@ export function button(label: string, onClick: () => void): HTMLButtonElement {
   return element;
 }
 
+/** A head and its rows, each after its picture. The first `labels` columns are text. */
+export function textTable(
+  [head, ...rows]: string[][],
+  labels: number,
+  pictures: string[] = [],
+): HTMLElement | null {
+  const row = (tag: "th" | "td", texts: string[], first: Node | null) =>
+    h(
+      "tr",
+      pictures.length > 0 && h(tag, first),
+      ...texts.map((text, i) => {
+        const isText = i < labels || rows.some((own) => own[i]!.length > 24);
+        return isText ? h(`${tag}.label`, text) : h(tag, text);
+      }),
+    );
+  if (!head) return null;
+  const body = rows.map((texts, i) =>
+    row("td", texts, pictures[i] ? set(h("img"), { src: pictures[i], alt: "" }) : null),
+  );
+  const whole = h("table", h("thead", row("th", head, null)), h("tbody", ...body));
+  return set(h("div.scroll", whole), { tabindex: 0 });
+}
+
 /** Leaves an unchanged text alone, so that a selection survives the next frame. */
 export function write(element: Element, text: string): void {
   if (element.textContent !== text) element.textContent = text;

@@ -145,6 +145,10 @@ export interface RunView {
   progress: Progress;
   config: Map<string, string>;
   provenance: Map<string, string>;
+  recipe: Map<string, string>;
+  /** The same for runs that are seeds of one another, and empty without a recipe. */
+  kind: string;
+  code: string;
   summary: Map<string, number>;
   clock: Band | null;
   series: Series[];
@@ -173,6 +177,14 @@ export interface Metric {
   lower_is_better: boolean;
 }
 
+/** Where two runs part. The first row of `settings` is its head. */
+export interface DiffView {
+  sentence: string;
+  notes: string[];
+  settings: string[][];
+  code: string;
+}
+
 export interface Snapshot {
   runs: RunView[];
   compare: boolean;
@@ -181,6 +193,7 @@ export interface Snapshot {
   metrics: Metric[];
   group_by: string[] | null;
   sweep: { ended: number; count: number } | null;
+  diff: DiffView | null;
 }
 
 export interface Query {

@@ -69,7 +69,7 @@ def find_run(spec: RunSpec, resume: Any, adapter: ModelAdapter) -> Resumable | N
     one_of("resume", bool(chosen) or resume, (False, True, "force"))
     spec.root.check_reachable()
     check_beside(None if adapter.is_immutable else adapter.model, spec, resumes=bool(resume))
-    return find_resumable(spec, chosen, check_config=resume != "force") if resume else None
+    return find_resumable(spec, chosen, is_forced=resume == "force") if resume else None
 
 
 def mesh_for(adapter: ModelAdapter, mesh: Any, fsdp: bool) -> MeshConfig:

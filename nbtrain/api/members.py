@@ -15,6 +15,7 @@ from nbtrain.api.trainer import Trainer
 from nbtrain.engine.live import LiveState
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.schedule import ChunkSizer, Sizers
+from nbtrain.session.recipe.book import OtherObjectiveError
 from nbtrain.session.resume import RunSpec, find_resumable
 from nbtrain.session.run_hooks import trained
 from nbtrain.session.runners import ending
@@ -28,6 +29,8 @@ from nbtrain.tracking.write import ownership, provenance
 from nbtrain.views.hosts import environment
 from nbtrain.views.hosts.display import Display
 from nbtrain.views.hosts.sweep_display import SweepDisplay
+
+_WAY_OUT = "Give the sweep another name."
 
 
 class RefusalError(ValueError):
@@ -77,6 +80,8 @@ class SweepLoop:
         """Train a member for one round, and return whether it has halted and can go on."""
         try:
             has_halted = self._train(member, halt)
+        except OtherObjectiveError as error:
+            raise RefusalError(f"{error.difference}\n{_WAY_OUT}") from None
         except Exception as error:
             if isinstance(error, RefusalError):
                 raise
@@ -119,7 +124,7 @@ class SweepLoop:
         has_halted = at_the_halt and runner.outcome == "stopped" and not status.stop
         if has_halted and any(x.name in changes.FUNCTIONS for x in session.handle.open().changes()):
             member.updated = session.updater.functions()
-        is_interrupted = self._is_stopping and self._rounds.prunes and runner.outcome == "stopped"
+        is_interrupted = self._is_stopping and self._rounds.goal and runner.outcome == "stopped"
         if (has_halted or is_interrupted) and args.save_every is False:
             if trainer.step not in [x.metadata.step for x in session.handle.checkpoints.stored()]:
                 self._rounds.note_temporary(member, trainer.step)
@@ -173,18 +178,19 @@ class SweepLoop:
             source = RunSource.open(member.source.folder)
             if source.known.step:  # else it has failed early, with the sweep's part of its config
                 try:
-                    ownership.check_config(source.known, config)
+                    ownership.check_config(source.known, config, _WAY_OUT)
                 except ValueError as error:
-                    differences = str(error).rpartition("\n")[0]
-                    raise RefusalError(f"{differences}\nGive the sweep another name.") from None
+                    raise RefusalError(str(error)) from None
             if _is_finished(source, args):
                 return None
-            resumable = find_resumable(spec, source, check_config=False)
+            resumable = find_resumable(spec, source, is_forced=True)
+            resumable = resumable and resumable._replace(is_forced=member.updated is not None)
         if resumable is not None and member.updated is not None:
             made.updater.adopt(member.updated)
             resumable = resumable._replace(reminder="")
         session = Session(made.live, made.options, spec, made.handle.settings, resumable)
         session.sizers, session.journal.share = self._sizers, 1 / len(self._rounds.members)
+        session.recipes.is_warm_start = made.recipes.is_warm_start
         return session
 
     def _tick(self, member: Member, reference: weakref.ref[Session]) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from nbtrain._checks import notice, step_number
+from nbtrain.api.config import Config
+from nbtrain.tracking.format.config import plain_config
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.storage import locations
@@ -55,7 +58,26 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return copy.deepcopy(self._source.manifest(recount=False).config)
+        """The settings that you have declared. Assigning to it, or to a key, changes the run."""
+        return Config(self._config(), self._config, self._set_config)
+
+    @config.setter
+    def config(self, new: Any) -> None:
+        self._set_config(plain_config(new))
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What nbtrain saw of the job, as a flat dict: the optimizer, the model, the data, the
+        numbers that the functions read, and a digest of the loss. After a change, the newest."""
+        return copy.deepcopy(self._source.manifest(recount=False).recipe)
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The source of your functions and classes that the step ran, by their qualified names."""
+        from nbtrain.tracking.format import recipe, records
+
+        stored = recipe.by_step(self._reader().notes(records.RECIPE))
+        return recipe.in_force(stored, math.inf).code.copy()
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -137,7 +159,8 @@ class Run:
 
     def changes(self) -> pd.DataFrame:
         """One row for each change in the course of the run, such as those of `Trainer.update`: the
-        completed step at which it was made, its name and its new value."""
+        completed step at which it was made, its name and its new value. For a key of the recipe,
+        the value is a pair: the old and the new."""
         from nbtrain.tracking.read import queries
 
         return queries.changes(self._source.changes())
@@ -157,11 +180,12 @@ class Run:
         curve = queries.curve(reader, key)
         return grouped.plot(key, [self._source.manifest()], [curve], None)  # type: ignore[no-any-return]
 
-    def report(self, path: str | os.PathLike[str]) -> Path | str:
-        """Write the dashboard as one HTML file that needs no network, and return its path."""
+    def report(self, path: str | os.PathLike[str], code: bool = False) -> Path | str:
+        """Write the dashboard as one HTML file that needs no network, and return its path. Only
+        with `code` does it hold the run's source."""
         from nbtrain.views.render import report
 
-        return report.write([self._source], path, compare=False)
+        return report.write([self._source], path, compare=False, code=code)
 
     def widget(self) -> ipywidgets.DOMWidget:
         """The live dashboard, for layouts. It follows a run that another process writes."""
@@ -231,6 +255,12 @@ class Run:
         from nbtrain.views.hosts import notebook
 
         notebook.show([self._source], compare=False)
+
+    def _config(self) -> dict[str, Any]:
+        return copy.deepcopy(self._source.manifest(recount=False).config)
+
+    def _set_config(self, config: dict[str, Any]) -> None:
+        (self._author or self._amendment()).set_config(config)
 
     def _reader(self) -> Reader:
         reader = self._source.reader()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, overload
 
 from nbtrain._checks import goal, suggest, warn
 from nbtrain.api.run import Run, key_list
-from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.manage import selection
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read import catalog, groups
@@ -63,13 +64,14 @@ class Runs(Sequence[Run]):
         return any(item in (run.name, run._source.known.base_name) for run in self._runs)
 
     def table(self, best: tuple[str, str] | None = None, group_by: GroupBy = None) -> pd.DataFrame:
-        """One row per run: status, step, config and summary.
+        """One row per run: status, step, config, what else differs as `recipe.<key>`, and summary.
 
         With `best`, such as `("eval/loss", "min")`, the step and the values are those at which each
         run did best. A config key that is also a metric's name gets the prefix `config.`.
 
-        With `group_by`, a config key or a list of them, there is one row per group: `runs`, how
-        many have `diverged`, and of the others each metric's mean and its `<key> std`.
+        With `group_by`, such a key or a list of them, there is one row per group: `runs`, how
+        many have `diverged`, and of the others each metric's mean and its `<key> std`. If some
+        group's runs differ in more than their seeds, `recipes` counts each group's kinds.
         With `best` too, a run that has neither diverged nor a value of that key is not counted.
         Both pass over the attempts that were set aside as `abandoned`.
         """
@@ -85,8 +87,8 @@ class Runs(Sequence[Run]):
             results = [queries.best(run._reader(), manifest, key, mode) for run, manifest in pairs]
         if (keys := groups.keys_of(group_by, manifests)) is not None:
             return grouped.table(manifests, results, keys)
-        rows = [(m.name, m.status, flatten(m.config)) for m in manifests]
-        return queries.table(rows, results)
+        rows = zip(manifests, groups.settings(manifests), strict=True)
+        return queries.table([(one.name, one.status, own) for one, own in rows], results)
 
     def history(self, keys: str | Iterable[str] | None = None) -> pd.DataFrame:
         """All histories in long form: the columns are run, step, and one for each key."""
@@ -109,14 +111,18 @@ class Runs(Sequence[Run]):
         curves = [queries.curve(run._reader(), key) for run in counted]
         return grouped.plot(key, manifests, curves, keys)  # type: ignore[no-any-return]
 
-    def report(self, path: str | os.PathLike[str], group_by: GroupBy = "auto") -> Path | str:
+    def report(
+        self, path: str | os.PathLike[str], group_by: GroupBy = "auto", code: bool = False
+    ) -> Path | str:
         """Write the comparison as one HTML file that needs no network, and return its path.
 
-        It opens grouped by these config keys. `"auto"` groups runs that differ only in their seed.
+        It opens grouped by these keys. `"auto"` groups runs that differ only in their seeds. Only
+        with `code` does it hold the runs' source.
         """
         from nbtrain.views.render import report
 
-        return report.write(self._sources(), path, compare=True, group_by=self._keys(group_by))
+        keys = self._keys(group_by)
+        return report.write(self._sources(), path, compare=True, code=code, group_by=keys)
 
     def widget(self, group_by: GroupBy = "auto") -> ipywidgets.DOMWidget:
         """The live comparison, for layouts. `group_by` is as for `report`."""
@@ -163,7 +169,7 @@ def runs(
     """The runs in `dir` (else `$NBTRAIN_DIR`, else `./runs`) and below it, oldest first.
 
     `name` is a glob, such as `"sweep*"`. A run must have each `tag`, one `status`, and all of
-    `config`, whose values may be tests: `{"width": 256, "lr": lambda lr: lr < 0.01}`.
+    `config`, whose values may be tests: `{"width": 256, "recipe.seed": lambda seed: seed < 4}`.
     Other tools' TensorBoard folders are found too.
     """
     is_wanted = selection.test(name, tag, status, config)
@@ -178,6 +184,31 @@ def runs(
             relative = PurePath(source.folder.location.removeprefix(root.location))
             source.rename(relative.as_posix().lstrip("/"))
     return Runs(map(Run._of, sources))
+
+
+def find(
+    given: Sequence[Run | str | os.PathLike[str]], dir: str | os.PathLike[str] | None
+) -> list[Run]:
+    """The runs that some names or folders mean. Beside a later namesake, a name is the first's."""
+    known = runs(dir) if any(isinstance(one, str) for one in given) else Runs([])
+
+    def one(name: Run | str | os.PathLike[str]) -> Run:
+        if not isinstance(name, str):
+            return name if isinstance(name, Run) else Run(name)
+        others = (getattr(other, "name", other) for other in given)
+        is_first = any(re.fullmatch(rf"{re.escape(name)}-\d+", str(other)) for other in others)
+        with contextlib.suppress(KeyError):
+            return (
+                next((run for run in known if is_first and run.name == name), None) or known[name]
+            )
+        if os.path.exists(name) or os.path.basename(name) != name:
+            return Run(name)
+        raise KeyError(
+            f"No run is named {name!r} in {locations.root(dir).location}. "
+            f"{suggest(name, (run.name for run in known))} Another folder goes in dir=, or --dir."
+        )
+
+    return list(map(one, given))
 
 
 def _rank(run: Run) -> tuple[float, bool]:

@@ -119,6 +119,9 @@ class _Tracker:
     def merge_config(self, config: dict[str, Any]) -> None:
         (self.writer if self.held else Amendment(self._source)).merge_config(config)
 
+    def set_config(self, config: dict[str, Any]) -> None:
+        (self.writer if self.held else Amendment(self._source)).set_config(config)
+
     def rest(self, status: str) -> None:
         if self.held:
             self.release(status)

@@ -66,7 +66,7 @@ class Trainer:
         name, config, dir: The run's name, its settings, and the folder that holds runs (else
             `$NBTRAIN_DIR`, else `./runs`).
         resume: True goes on with the newest run of this name, or starts it. `"force"` does so even
-            if the config differs. A `Run` is the one to go on with.
+            if the config or the objective differs. A `Run` is the one to go on with.
         warm_start: Weights to start from, as `nbtrain.load` takes them. A resumed checkpoint wins.
         eval_fn: Used in place of `loss_fn` for evaluation. It may return the metrics alone.
         summarize: `{name: reduced value} -> more metrics`, on the host, after each evaluation.
@@ -120,6 +120,7 @@ class Trainer:
         options = TrainerOptions(pair, summarize, "weights" in watch, every, live.value.columns)
         settings = Settings(live.value, seed, int(accumulate))
         self._session = Session(live, options, spec, settings, resumable)
+        self._session.recipes.is_warm_start = start is not None
         building.notice_the_model(live.adapter, starts_afresh=is_fresh and warm_start is None)
 
     @classmethod
@@ -209,7 +210,8 @@ class Trainer:
         """Train until the budget is met, and return the run.
 
         After a fit that was stopped or has failed, and in a fork, `fit()` without a budget takes
-        the last fit up again, with its arguments for those that you leave out.
+        the last fit up again, with its arguments for those that you leave out. After a resume,
+        `fit(data)` does.
 
         Args:
             data: `Arrays`, any iterable of batches, or a function that returns one for each pass.
@@ -276,18 +278,7 @@ class Trainer:
         if record is not None and not (isinstance(record, str) and 0 < len(record) < 200):
             raise ValueError(f'record must be a name, such as "test", not {record!r:.60}.')
         limit = None if batches is None else check_int("batches", batches)
-        options = self._session.options
-
-        def read(executor: Executor) -> Evaluation:
-            live = executor.live
-            sent = evaluation.run_pass(executor, options.steps.eval, open_feed(data, live), limit)
-            name, counts = record or "eval", live.value.counts
-            result = evaluation.read_pass(sent, name, counts, options.summarize, False)
-            if record is not None:
-                self._session.handle.record(result, executor)
-            return result
-
-        return self._session.read("evaluate", read)
+        return self._session.evaluate(data, limit, record)
 
     @public
     def predict(self, data: Any, fn: Callable[..., Any]) -> Any:

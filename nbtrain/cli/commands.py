@@ -13,9 +13,10 @@ from typing import Any
 
 import nbtrain
 from nbtrain.api.run import Run
-from nbtrain.api.runs import Runs, runs
+from nbtrain.api.runs import Runs, find, runs
 from nbtrain.tracking.format import orders
 from nbtrain.tracking.manage import sweep_folder, tags
+from nbtrain.tracking.read import groups
 from nbtrain.tracking.storage import locations
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.views.render import plain
@@ -65,13 +66,17 @@ def _parser() -> argparse.ArgumentParser:
     add("selftest", _selftest, "check exactness and overhead on this machine's devices")
     ls = add("ls", _ls, "list the runs, oldest first")
     show = add("show", _show, "print a run's state, config, metrics and replicas")
+    diff = add("diff", _diff, "tell where two runs part, and what differs between them")
     watch = add("watch", _watch, "follow a run until it ends")
     control = add("control", _control, "steer a running fit, and wait until it has obeyed")
     report = add("report", _report, "write one offline HTML file: a dashboard, or a comparison")
     export = add("export", _export, "write every step of the runs as one table")
     ui = add("ui", _ui, "serve the list of runs, their dashboards and controls, on localhost")
     ui.add_argument("--port", type=int, help="default: 6116, or any other if that is taken")
-    for sub in (ls, show):
+    for name in "A", "B":
+        diff.add_argument(name.lower(), metavar=name, help=_RUN)
+    report.add_argument("--code", action="store_true", help="include the runs' source")
+    for sub in (ls, show, diff):
         sub.add_argument("--json", action="store_true", help="print JSON; NaN and inf become null")
     for sub in (show, watch, control):
         sub.add_argument("run", metavar="RUN", help=_RUN)
@@ -118,7 +123,7 @@ def _ui(arguments: argparse.Namespace) -> None:
 
 
 def _ls(arguments: argparse.Namespace) -> None:
-    found = [_facts(run) for run in runs(arguments.dir)]
+    found = list(map(_facts, listed := runs(arguments.dir)))
     if arguments.json:
         return _print_json(found)
     if not found:
@@ -136,7 +141,25 @@ def _ls(arguments: argparse.Namespace) -> None:
     if is_tagged := any(run["tags"] for run in found):
         for row, own in zip(rows, [["tags"], *(run["tags"] for run in found)], strict=True):
             row.insert(3, ",".join(own))
-    plain.write(plain.align(rows, 3 + is_tagged))
+    differences = groups.in_brief([run._source.known for run in listed])
+    lines = plain.align(rows, 3 + is_tagged).splitlines()
+    if any(differences):
+        width, own = max(map(len, lines)), map(plain.printable, ["differs in", *differences])
+        lines = [f"{line:{width}}  {text}".rstrip() for line, text in zip(lines, own, strict=True)]
+    plain.write("\n".join(lines))
+
+
+def _diff(arguments: argparse.Namespace) -> None:
+    from nbtrain.api.diff import diff
+    from nbtrain.tracking.read.recipes import ABSENT
+
+    found = diff(arguments.a, arguments.b, dir=arguments.dir)
+    if not arguments.json:
+        return plain.write(repr(found))
+    fields = vars(found._found)
+    settings = {k: [None if x is ABSENT else x for x in v] for k, v in fields["settings"].items()}
+    named = ("names", "sentence", "notes", "first_step", "same", "code")
+    _print_json({name: fields[name] for name in named} | {"settings": settings})
 
 
 def _show(arguments: argparse.Namespace) -> None:
@@ -144,7 +167,7 @@ def _show(arguments: argparse.Namespace) -> None:
     if arguments.json:
         return _print_json(_facts(run) | {"provenance": run.provenance})
     from nbtrain.views.model.view_model import ViewModel
-    from nbtrain.views.render import text
+    from nbtrain.views.render import tables, text
 
     view_model = ViewModel([run._source], compare=False)
     view_model.update()
@@ -152,11 +175,7 @@ def _show(arguments: argparse.Namespace) -> None:
     view = snapshot.runs[0]
     tensors = {t.key: f"at step {t.pictures[-1].step:,}" for t in view.tensors}
     plain.write(text.full(snapshot))
-    for title, values in (
-        ("tensors", tensors),
-        ("config", view.config),
-        ("provenance", view.provenance),
-    ):
+    for title, values in ({"tensors": tensors} | tables.settings(view)).items():
         if values:
             plain.write(
                 "\n" + plain.align([[title, ""], *([f"  {k}", v] for k, v in values.items())], 2)
@@ -196,7 +215,8 @@ def _control(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace) -> None:
     found = _find_all(arguments.runs, arguments.dir)
-    plain.write(f"Wrote {(found[0] if len(found) == 1 else found).report(arguments.output)}")
+    subject = found[0] if len(found) == 1 else found
+    plain.write(f"Wrote {subject.report(arguments.output, code=arguments.code)}")
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -209,13 +229,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _find(name: str, dir: str | None) -> Run:
-    with contextlib.suppress(KeyError):
-        return runs(dir)[name]
-    if os.path.exists(name) or os.path.basename(name) != name:
-        return Run(name)
-    raise KeyError(
-        f"No run is named {name!r} in {locations.root(dir).location}. See nbtrain ls, and --dir."
-    )
+    return find([name], dir)[0]
 
 
 def _sweep(name: str, dir: str | None) -> Folder | None:
@@ -253,9 +267,8 @@ def _matches(name: str, dir: str | None, *, first: bool) -> Sequence[Run]:
 def _facts(run: Run) -> dict[str, Any]:
     manifest = run._source.manifest()
     created = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(manifest.created))
-    kept = {
-        name: getattr(manifest, name) for name in ("name", "status", "step", "config", "summary")
-    }
+    named = ("name", "status", "step", "config", "recipe", "summary")
+    kept = {name: getattr(manifest, name) for name in named}
     marks = tags.read(run._source.folder)._asdict()
     return kept | {"path": str(run.path), "created": created} | marks
 

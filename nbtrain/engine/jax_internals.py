@@ -1,6 +1,8 @@
 """The private names of JAX that nbtrain needs. tests/engine/test_jax_internals.py watches them."""
 
 import contextlib
+import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +26,7 @@ DERIVATIVE_RULES = {
     "checkpoint": ("policy",),
 }
 NO_MESH = Mesh(np.empty((), object), ())
+_JAX = os.path.dirname(jax.__file__) + os.sep
 
 flatten = jax.tree_util.default_registry.flatten  # `jax.tree.flatten` without its Python calls
 _canonicalize, _begin_trace = dtypes.canonicalize_value, partial_eval.DynamicJaxprTrace.__init__
@@ -73,6 +76,20 @@ def begins_kept_trace(code: CodeType) -> bool:
 def jitted_file(jaxpr: Any) -> str | None:
     """The file of the function that `jit` has traced into this jaxpr. None for any other jaxpr."""
     return _source_file(jaxpr.debug_info) if jaxpr.debug_info.traced_for == "jit" else None
+
+
+def has_own_rule(eqn: Any) -> bool:
+    """Whether the equation has a derivative's rule that may not be one of JAX's own functions."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return eqn.primitive.name == "custom_vjp_call"
+    parts = eqn.params["call_jaxpr"].jaxpr, eqn.params["jvp_jaxpr_fun"]
+    return not all(_source_file(part.debug_info).startswith(_JAX) for part in parts)
+
+
+def pruned(closed: Any, wanted: Sequence[bool]) -> tuple[Any, list[Any], list[bool]]:
+    """The jaxpr of the wanted outputs alone, its constants, and which inputs it still takes."""
+    jaxpr, consts, inputs = partial_eval.dce_jaxpr_consts(closed.jaxpr, wanted)
+    return jaxpr, list(itertools.compress(closed.consts, consts)), list(inputs)
 
 
 def is_recomputed(eqn: Any) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from nbtrain.engine.models.adapter import ModelGraph
-from nbtrain.engine.step.metrics import Rows, Tensor, Weighted, named, wide
+from nbtrain.engine.step.metrics import Rows, Tensor, Weighted, wide
 from nbtrain.engine.step.steps import Step, StepInput
 from nbtrain.explain.scope import Scope, called, is_literal
 
@@ -26,10 +26,9 @@ def example_probe(
     """
 
     def metrics(leaves: list[Any], given: StepInput) -> OrderedDict[str, list[Any]]:
-        returned, _ = step.outcome(graph, leaves, *step.call(graph, leaves, given))
         return OrderedDict(
-            (name, [jnp.asarray(x) for x in _values_and_weights(value)])
-            for name, value in named(returned, step.function.role, step.needs_loss)
+            (name, _values_and_weights(value))
+            for name, value in step.values(graph, leaves, given)[1].items()
             if not isinstance(value, Tensor)
         )
 
@@ -58,10 +57,10 @@ def example_probe(
     return found
 
 
-def _values_and_weights(metric: Any) -> tuple[Any, Any]:
-    if isinstance(metric, Weighted):
-        return metric.values, metric.weights
-    return metric[...] if hasattr(metric, "get_metadata") else metric, 1
+def _values_and_weights(metric: Any) -> list[Any]:
+    return (
+        [metric.values, metric.weights] if isinstance(metric, Weighted) else [metric, jnp.ones(())]
+    )
 
 
 class _Parts:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.state import Change
 
 Arrays = dict[str, np.ndarray]
@@ -22,6 +23,9 @@ class Hooks:
 
     def before_first_step(self) -> None:
         """The program is compiled, and the first step is next."""
+
+    def before_program(self, program: ChunkProgram) -> None:
+        """The next step is made by another program than the last one of this fit."""
 
     def while_busy(self, total_steps: int | None, flops_per_example: float) -> None:
         """The device has work, so the host has time to draw."""

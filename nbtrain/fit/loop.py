@@ -10,6 +10,7 @@ from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute.clock import COMPILING
 from nbtrain.engine.execute.evaluation import dispatch_pass
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.engine.state import Counts
@@ -43,7 +44,8 @@ class Fit:
         self._length, self._saves = 0, False  # as planned
         self._carry: dict[str, Any] = dict(self._live.value.sums.tensors)
         self._evaluated_at = self._stored_at = -1
-        self._evaluations_are_quick = self._complete = self._has_begun = False
+        self._evaluations_are_quick = self._complete = False
+        self._program: ChunkProgram | None = None  # of the last step
 
     @property
     def goes_on(self) -> bool:
@@ -183,10 +185,7 @@ class Fit:
                     if self._is_unplanned(batches.spec):
                         self._lead = batches.spec
                         break
-                    if not self._has_begun:  # up to here, a failure leaves the run as it was
-                        self.executor.prepare(step, batches.spec)
-                        self._hooks.before_first_step()
-                        self._has_begun = True
+                    self._announce(self.executor.prepare(step, batches.spec))
                     dispatch = self.executor.run(step, feed, batches, self._carry, skip)
                     if not chunk.steps:
                         self._lead = batches.spec
@@ -198,6 +197,13 @@ class Fit:
                 else:
                     feed.next_pass()
         return chunk
+
+    def _announce(self, program: ChunkProgram) -> None:
+        if self._program is None:  # up to here, a failure leaves the run as it was
+            self._hooks.before_first_step()
+        if program is not self._program:
+            self._program = program
+            self._hooks.before_program(program)
 
     def _is_unplanned(self, spec: BatchSpec) -> bool:
         """Whether such batches may take much longer than those that gave the chunk its length."""

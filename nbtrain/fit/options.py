@@ -60,6 +60,7 @@ class FitOptions(TrainerOptions):
     waits_for_saves: bool = False  # whoever gets a `Checkpoint` event may open its path
     is_heard: bool = False  # someone needs the model at each event
     synchronous: bool = False  # so, or with several hosts, no chunk is dispatched ahead
+    stored: dict[str, Any] | None = None  # the arguments, as the run keeps them
 
     def total_steps(self, at: Counts) -> int | None:
         return self.schedule.total_steps(at, self.feed.length, self.feed.index)

@@ -16,10 +16,11 @@ from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Replay, most_exact
 from nbtrain.replay.rereading import Rereader, rereading
 from nbtrain.session.journal import Setup
+from nbtrain.session.last_fit import LastFit
 from nbtrain.session.session import Session
 from nbtrain.session.updates import Update
 from nbtrain.tracking.format import changes, records
-from nbtrain.tracking.format.config import merged
+from nbtrain.tracking.format.config import changed, merged
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.read.reader import Cursor
 
@@ -52,6 +53,9 @@ def fork(parent: Session, step: Any, name: str | None, data: Any, update: Update
     )
     session.updater.check(update)
     _inherit(past, branch, session)
+    session.recipes.inherit(parent.recipes, branch.state.counts.step)
+    session.last_fit = LastFit(past.history.manifest.last_fit, is_own=False)
+    session.handle.writer.set_fields(last_fit=past.history.manifest.last_fit)
     if data is not None:
         session.journal.data = data
     session.update(update)
@@ -133,4 +137,8 @@ def _config_after(past: Past, step: int) -> dict[str, Any]:
     manifest = past.history.manifest
     made = [one for one in past.history.changes if one.name.startswith(changes.CONFIG)]
     own = {x.name.removeprefix(changes.CONFIG): x.value for x in made if x.step <= step}
-    return manifest.config if manifest.first_config is None else merged(manifest.first_config, own)
+    if manifest.first_config is None or len(own) == len(made):
+        return manifest.config
+    of_a_step = {one.name.removeprefix(changes.CONFIG) for one in made}
+    assigned = changed(manifest.first_config, manifest.config).items()
+    return merged(manifest.first_config, {k: x for k, x in assigned if k not in of_a_step} | own)

@@ -1,6 +1,5 @@
 """What the list of runs knows of each, and shows of some."""
 
-import json
 import os
 import time
 from typing import Any
@@ -10,8 +9,6 @@ from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read import catalog, groups
 
-_SETTINGS = 6
-_SETTING_LENGTH = 24
 _RECENT = 150.0
 
 
@@ -53,10 +50,8 @@ class Entry:
 
 
 def rows(entries: list[Entry]) -> list[dict[str, Any]]:
-    """The list's rows, with the settings in which the runs differ. Those that some lack go last."""
-    configs = [one.config for one in entries]
-    differing = groups.differing(configs)
-    differing.sort(key=lambda key: len({repr(one[key]) for one in configs if key in one}) == 1)
+    """The list's rows, with the settings in which the runs differ."""
+    differences = groups.in_brief([one.manifest for one in entries])
     return [
         one.brief()
         | {
@@ -66,19 +61,7 @@ def rows(entries: list[Entry]) -> list[dict[str, Any]]:
             "created": one.manifest.created,
             "tags": one.marks.tags,
             "notes": one.marks.notes,
-            "settings": _settings(one.config, differing),
+            "settings": settings,
         }
-        for one in entries
+        for one, settings in zip(entries, differences, strict=True)
     ]
-
-
-def _settings(config: dict[str, Any], keys: list[str]) -> str:
-    own = [key for key in keys if key in config]
-    shown = [f"{key}={_short(config[key])}" for key in own[:_SETTINGS]]
-    return " ".join(shown + ["…"] * (len(own) > _SETTINGS))
-
-
-def _short(value: Any) -> str:
-    text = f"{value:.4g}" if isinstance(value, float) else value
-    text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
-    return text if len(text) <= _SETTING_LENGTH else text[: _SETTING_LENGTH - 1] + "…"

@@ -10,6 +10,8 @@ from typing import Any
 from nbtrain._checks import suggest
 from nbtrain.server.entries import Entry
 from nbtrain.tracking.format.manifest import STATUSES
+from nbtrain.tracking.format.recipe import PREFIX
+from nbtrain.tracking.read import recipes
 
 MAX_LENGTH = 1000
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -28,6 +30,7 @@ def matching(entries: list[Entry], text: str) -> tuple[list[Entry], str]:
         word = word.strip('"')
         if sign and not any(_values(one, word) for one in entries):
             known = dict.fromkeys(k for x in entries for k in (*x.config, *x.manifest.summary))
+            known |= dict.fromkeys(PREFIX + k for x in entries for k in x.manifest.recipe)
             hint = f"No run has a setting or a metric named {word!r}. {suggest(word, known)}"
         if value or not sign:  # else it is still being typed
             test = _test(word, field, sign, value.strip('"'))
@@ -56,7 +59,8 @@ def _test(word: str, field: str, sign: str, value: str) -> Callable[[Entry], boo
 
 
 def _values(entry: Entry, key: str) -> list[Any]:
-    """A run's values for a key. `lr` also means `optimizer.lr`, if nothing has that name."""
+    """A run's values for a key. `lr` also means `optimizer.lr`, if nothing has that name. The
+    config comes before the recipe."""
     manifest = entry.manifest
     for known in (entry.config, manifest.summary):
         if key in known:
@@ -67,7 +71,12 @@ def _values(entry: Entry, key: str) -> list[Any]:
         "name": [manifest.name],
     }
     own["tag"] = list(entry.marks.tags)
-    return own.get(key) or [value for k, value in entry.config.items() if k.endswith(f".{key}")]
+    nested = [value for k, value in entry.config.items() if k.endswith(f".{key}")]
+    if (seen := recipes.look_up(manifest.recipe, key.removeprefix(PREFIX))) is not recipes.ABSENT:
+        return own.get(key) or nested or [seen]
+    return (
+        own.get(key) or nested or [x for k, x in manifest.recipe.items() if k.endswith(f".{key}")]
+    )
 
 
 def _holds(stored: Any, sign: str, text: str) -> bool:

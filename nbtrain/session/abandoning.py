@@ -22,7 +22,7 @@ from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.write import folder_writer
 from nbtrain.tracking.write.folder_writer import FolderWriter
 
-_REMEMBERED = ("status", "step", "config", "first_config", "latest_changes")
+_REMEMBERED = ("status", "step", "config", "first_config", "latest_changes", "last_fit")
 
 
 def remember(writer: FolderWriter) -> None:

@@ -10,11 +10,16 @@ from nbtrain.engine.step import scaling
 from nbtrain.engine.step.steps import Step
 from nbtrain.fit.callbacks import Builtin, Callback, Outline
 from nbtrain.fit.options import FitOptions
+from nbtrain.session.recipe.book import RecipeBook
 from nbtrain.session.run_handle import RunHandle
 
 
 def preflight(
-    executor: Executor, handle: RunHandle, options: FitOptions, callbacks: tuple[Callback, ...]
+    executor: Executor,
+    handle: RunHandle,
+    options: FitOptions,
+    callbacks: tuple[Callback, ...],
+    recipes: RecipeBook,
 ) -> None:
     """Most mistakes show here, while nothing has been written."""
     steps = options.steps
@@ -30,6 +35,8 @@ def preflight(
         if executor.live.value.lr_scale != 1:  # it may come from a checkpoint
             scaling.check(executor.live.value.graph, executor.live.mesh)
         train = names(steps.train, options.feed)
+        if (spec := options.feed.spec()) is not None:
+            recipes.check(steps.train, spec, executor.programs.trace(steps.train, spec).forward)
         with errors.arising_in(errors.EVALUATION):
             sets = {key: names(steps.eval, feed) or [] for key, feed in options.eval_feeds.items()}
     outline = Outline(train, sets, options.summarize is not None)

@@ -28,11 +28,11 @@ class Resumable(NamedTuple):
     revision: list[str]  # the run's id, and its revision when the checkpoint was chosen
     new_in_config: dict[str, Any]  # the values that differ from the stored config's
     reminder: str  # of the functions that `Trainer.update` has replaced, which are not stored
+    open_fit: dict[str, Any] | None  # the arguments of the last fit, unless that has finished
+    is_forced: bool
 
 
-def find_resumable(
-    spec: RunSpec, chosen: RunSource | None, *, check_config: bool
-) -> Resumable | None:
+def find_resumable(spec: RunSpec, chosen: RunSource | None, *, is_forced: bool) -> Resumable | None:
     """The run to go on with, if there is one. It raises if that cannot be."""
 
     def find() -> tuple[Any, ...] | None:
@@ -43,7 +43,7 @@ def find_resumable(
             return None
         folder_writer.settle_all(folder)
         manifest = ownership.check_free(folder)
-        if check_config:
+        if not is_forced:
             ownership.check_config(manifest, spec.config)
         limit = open_rewind(folder, manifest.sizes)
         stored = CheckpointDirectory(folder).to_resume(manifest, limit)
@@ -53,7 +53,8 @@ def find_resumable(
         made = RunSource(folder, manifest).changes()
         reminder = _reminder(made, stored and stored.metadata)
         revision = [manifest.id, manifest.revision]
-        return folder.location, stored and stored.name, revision, new, reminder
+        open_fit = None if manifest.status == "finished" else manifest.last_fit
+        return folder.location, stored and stored.name, revision, new, reminder, open_fit, is_forced
 
     found = hosts.from_first(find)
     return None if found is None else Resumable(locations.at(found[0]), *found[1:])

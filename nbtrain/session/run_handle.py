@@ -221,6 +221,11 @@ class RunHandle:
         self.claim()
         self.writer.merge_config(config)
 
+    def set_config(self, config: dict[str, Any]) -> None:
+        self.claim()
+        self._forced_config = None
+        self.writer.set_config(config)
+
     def _holds_the_run(self) -> bool:
         """Whether the writer is still this handle's. It raises if the run has moved on."""
         source, writer = self.open(), self.writer
@@ -295,7 +300,7 @@ class RunHandle:
             )
 
     def _resume(self, resumable: Resumable) -> None:
-        folder, name, revision, new_in_config, reminder = resumable
+        folder, name, revision, new_in_config, reminder, *_ = resumable
         source, live = _source_at(folder), self._live
         self._adopt(source)
         self._revisions = [revision]

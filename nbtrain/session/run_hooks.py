@@ -9,6 +9,7 @@ from nbtrain import events
 from nbtrain.engine import hosts
 from nbtrain.engine.execute.clock import COMPILING, PAUSED
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.state import Change
 from nbtrain.engine.step.steps import CustomStep
 from nbtrain.fit.callbacks import Callback
@@ -20,6 +21,7 @@ from nbtrain.fit.status import FitStatus
 from nbtrain.session.advice import Advice
 from nbtrain.session.journal import Journal
 from nbtrain.session.preflight import preflight
+from nbtrain.session.recipe.book import RecipeBook
 from nbtrain.session.updates import Update, Updater
 from nbtrain.tracking.format import orders
 from nbtrain.tracking.format.orders import Order
@@ -38,10 +40,12 @@ class RunHooks(Hooks):
         options: FitOptions,
         journal: Journal,
         updater: Updater,
+        recipes: RecipeBook,
         display: Display | None = None,
     ) -> None:
         self._executor, self._live, self._options = executor, executor.live, options
         self._journal, self._updater, self.handle = journal, updater, journal.handle
+        self._recipes = recipes
         self._display, self._phase, self._is_held = display, "training", False
         self.recorded_step = self._live.value.counts.step  # the last of the history
         self.was_lost = False  # the state, with an error of the device
@@ -57,7 +61,7 @@ class RunHooks(Hooks):
         try:
             with self.handle.failing_early():
                 self._updater.start_from_the_weights()
-            preflight(self._executor, self.handle, self._options, callbacks)
+            preflight(self._executor, self.handle, self._options, callbacks, self._recipes)
         except Exception as error:
             advice = Advice(trainer_name, self._options, self.handle.spec.name)
             for note in advice.before_training(error, self._live.value):
@@ -73,7 +77,9 @@ class RunHooks(Hooks):
         hosts.from_first(lambda: handle.writer.hold(on_order=on_order))
         self._is_held = True
         handle.begin(options.saving)
+        handle.writer.set_fields(last_fit=options.stored)
         self._journal.begin_fit(options)
+        self._recipes.begin_fit()
         if not (adapter := self._live.adapter).is_immutable:
             trained[id(adapter.model)] = adapter.model
 
@@ -99,6 +105,7 @@ class RunHooks(Hooks):
         if isinstance(event, events.Chunk):
             self.recorded_step = event.step
             self._journal.after_chunk(event, self._executor.trained)
+            self._recipes.after_chunk(event.step)
         self._recorder.record(event)
         if isinstance(event, events.Chunk) and event.step == event.num_steps:  # the first point
             self.draw(urgent=True)
@@ -110,6 +117,9 @@ class RunHooks(Hooks):
     def before_first_step(self) -> None:
         with self._executor.clock.spending("saving"):
             hosts.from_first(self.handle.go_on)
+
+    def before_program(self, program: ChunkProgram) -> None:
+        self._recipes.before_program(self._options.steps.train, program, self._options.feed)
 
     def while_busy(self, total_steps: int | None, flops_per_example: float) -> None:
         self._recorder.total_steps = total_steps

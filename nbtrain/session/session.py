@@ -9,11 +9,14 @@ from nbtrain._checks import notice, warn
 from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import Feed
+from nbtrain.engine.data.position import open_feed
+from nbtrain.engine.execute import evaluation
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.program_set import EarlierCalls
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.models.adapter import ModelAdapter
+from nbtrain.events import Evaluation
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import check_callbacks
 from nbtrain.fit.loop import Fit
@@ -22,6 +25,7 @@ from nbtrain.fit.pending import SKIP_WINDOW
 from nbtrain.fit.schedule import ChunkSizer, Sizers
 from nbtrain.session.journal import Journal
 from nbtrain.session.last_fit import LastFit
+from nbtrain.session.recipe.book import RecipeBook
 from nbtrain.session.resume import Resumable, RunSpec
 from nbtrain.session.run_handle import RunHandle
 from nbtrain.session.run_hooks import RunHooks
@@ -53,7 +57,9 @@ class Session:
         self._earlier, self.sizers = EarlierCalls(), Sizers(ChunkSizer)
         self.updater = Updater(live, self.handle, options.steps, self._earlier)
         self.journal = Journal(live, self.handle, options.steps)
-        self.mailbox, self.last_fit = Mailbox(), LastFit()
+        self.recipes = RecipeBook(live, self.handle, is_resumed=resumable is not None)
+        self.recipes.is_guarded = resumable is not None and not resumable.is_forced
+        self.mailbox, self.last_fit = Mailbox(), LastFit(resumable and resumable.open_fit)
         self.runner: Runner | None = None  # of the running fit, or else of the last
 
     def executor(self, *, guard: bool = False) -> Executor:
@@ -90,9 +96,9 @@ class Session:
         if options.guard and handle.is_open:
             skipped = hosts.from_first(self._skipped_lately)
             options = dataclasses.replace(options, skipped_before=tuple(skipped))
-        self.last_fit.begin(args, options)
+        options = dataclasses.replace(options, stored=self.last_fit.begin(args, options))
         executor = self.executor(guard=options.guard)
-        hooks = RunHooks(executor, options, self.journal, self.updater, display)
+        hooks = RunHooks(executor, options, self.journal, self.updater, self.recipes, display)
         kind = BackgroundRunner if args.background else ReaderRunner if has_reader else Runner
         fit = Fit(executor, options, self.sizers, hooks)
         self.runner = kind(fit, hooks, self.mailbox, args.callbacks)
@@ -118,6 +124,23 @@ class Session:
     def update(self, update: Update) -> None:
         mailbox = self.mailbox
         mailbox.call("update", lambda: self.updater.apply(update, in_a_fit=mailbox.in_a_fit))
+        self.recipes.is_guarded &= update.loss_fn is None
+
+    def evaluate(self, data: Any, limit: int | None, record: str | None) -> Evaluation:
+        def read(executor: Executor) -> Evaluation:
+            live, options = executor.live, self.options
+            feed = open_feed(data, live)
+            if record is not None and live is self.live:
+                live.pull()
+                self.recipes.check(options.steps.train, feed.spec())
+            sent = evaluation.run_pass(executor, options.steps.eval, feed, limit)
+            name, counts = record or "eval", live.value.counts
+            result = evaluation.read_pass(sent, name, counts, options.summarize, False)
+            if record is not None:
+                self.handle.record(result, executor)
+            return result
+
+        return self.read("evaluate", read)
 
     def assign(self, name: str, tree: Any) -> None:
         """Replace a pytree's "model" or "state"."""

@@ -44,8 +44,7 @@ class Rounds:
     def __init__(
         self, root: Folder, name: str, members: list[Member], prune: tuple[str, str] | None
     ) -> None:
-        self.root, self.name, self.members, self._prune = root, name, members, prune
-        self.prunes = prune is not None
+        self.root, self.name, self.members, self.goal = root, name, members, prune
         self._folder: SweepFolder | None = None
         self._alive = list(members)
 
@@ -72,7 +71,7 @@ class Rounds:
 
     def halts(self) -> list[float | None]:
         """The share of the budget for each round that is left. The last has none."""
-        count = min(len(_HALTS), int(math.log2(len(self.members)))) if self._prune else 0
+        count = min(len(_HALTS), int(math.log2(len(self.members)))) if self.goal else 0
         state = self._folder.state if self._folder else SweepState(self.name)
         return [*_HALTS[len(_HALTS) - count :][state.rounds :], None]
 
@@ -105,8 +104,8 @@ class Rounds:
 
     def prune(self, halted: list[Member]) -> None:
         """End a round. Only those that have halted go on, and of all, at most the better half."""
-        assert self._prune is not None
-        key, mode = self._prune
+        assert self.goal is not None
+        key, mode = self.goal
         runs = {
             x: RunSource.open(x.source.folder) for x in halted if self._is_there(x) and x.source
         }

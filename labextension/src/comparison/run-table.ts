@@ -190,7 +190,9 @@ function columnsOf(settings: string[], metrics: Metric[]): Column[] {
 function status({ runs, members }: Row): string {
   const fates = runs.map((run) => (run.diverged ? "diverged" : run.status));
   const count = (fate: string) => (members ? `${fates.filter((one) => one === fate).length} ` : "");
-  return [...new Set(fates)].map((fate) => `${statusSign(fate)} ${count(fate)}${fate}`).join(", ");
+  const kinds = new Set(runs.map((run) => run.kind).filter(Boolean)).size;
+  const said = [...new Set(fates)].map((fate) => `${statusSign(fate)} ${count(fate)}${fate}`);
+  return said.join(", ") + (kinds > 1 ? `; mixes ${kinds} recipes` : "");
 }
 
 function figure({ runs, members }: Row, of: (run: RunView) => number[] | undefined): Cell {

@@ -7,6 +7,7 @@ import type { Cursor } from "../charts/chart";
 import { Charts } from "../charts/charts";
 import { Comparison } from "../comparison/comparison";
 import { valueAt } from "../charts/curves";
+import { Diff } from "../comparison/diff";
 import { arrange, h, set, write } from "../dom";
 import { Explanations } from "./explanations";
 import { Header } from "./header";
@@ -31,9 +32,14 @@ export class Dashboard {
   private readonly explanations: Explanations;
   private readonly layers: Layers;
   private readonly comparison: Comparison;
+  private readonly diff = new Diff();
   private readonly cards = h("div.cards");
   private readonly settings = h("div.settings");
-  private readonly details = h("details", h("summary", "Config and provenance"), this.settings);
+  private readonly details = h(
+    "details",
+    h("summary", "Config, recipe and provenance"),
+    this.settings,
+  );
   private snapshot!: Snapshot;
   /** The answer to the zoom and the filter, where the source can give more than the snapshot. */
   private detail: Snapshot | null = null;
@@ -159,7 +165,8 @@ export class Dashboard {
     if (snapshot.compare || !run) {
       const { comparison, problem, changes, details } = this;
       comparison.update(snapshot.left_out ? shown : snapshot, charts.filter);
-      const middle = [comparison.node, charts.node, comparison.effects.node];
+      this.diff.update(snapshot.diff);
+      const middle = [comparison.node, this.diff.node, charts.node, comparison.effects.node];
       arrange(this.root, [comparison.title, problem, ...middle, changes.node, details]);
       charts.update(snapshot, shown, (own, filter) => comparison.lines(own, filter));
     } else {
@@ -204,12 +211,16 @@ function settings(run: RunView, together: boolean): HTMLElement[] {
     ? [[run.name, [...run.config, ...run.provenance]]]
     : [
         ["Config", [...run.config]],
+        ["Recipe", [...run.recipe]],
         ["Provenance", [...run.provenance]],
       ];
-  return groups
+  const sections = groups
     .filter(([, pairs]) => pairs.length)
     .map(([title, pairs]) => {
       const items = pairs.flatMap(([key, value]) => [h("dt", key), h("dd", value)]);
       return h("section", h("h3", title), h("dl", ...items));
     });
+  const title = together ? `Code of ${run.name}` : "Code";
+  const listing = set(h("pre", run.code), { tabindex: 0 });
+  return run.code ? [...sections, h("section.code", h("h3", title), listing)] : sections;
 }

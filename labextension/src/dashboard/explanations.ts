@@ -1,6 +1,6 @@
 /** A run's spikes, and the explanations of its steps. See nbtrain/views/render/explanation.py. */
 
-import { arrange, button, h, set, write } from "../dom";
+import { arrange, button, h, set, textTable, write } from "../dom";
 import { exact, number, whole } from "../format";
 import type { RunView, Source, Summary } from "../snapshot";
 
@@ -81,7 +81,7 @@ export class Explanations {
 
 function card(summary: Summary, index: number): HTMLElement {
   const { sentence, notes, place, code, advice, lines } = summary;
-  const tables = [table(summary.examples, summary.pictures, 0), table(summary.layers, [], 1)];
+  const tables = [textTable(summary.examples, 0, summary.pictures), textTable(summary.layers, 1)];
   const element = h(
     "details.explanation",
     h("summary", sentence),
@@ -94,26 +94,4 @@ function card(summary: Summary, index: number): HTMLElement {
   element.open = index === 0;
   element.classList.toggle("inexact", !summary.exact);
   return element;
-}
-
-function table(
-  [head, ...rows]: string[][],
-  pictures: string[],
-  labels: number,
-): HTMLElement | null {
-  const row = (tag: "th" | "td", texts: string[], first: Node | null) =>
-    h(
-      "tr",
-      pictures.length > 0 && h(tag, first),
-      ...texts.map((text, i) => {
-        const isText = i < labels || rows.some((own) => own[i]!.length > 24);
-        return isText ? h(`${tag}.label`, text) : h(tag, text);
-      }),
-    );
-  if (!head) return null;
-  const body = rows.map((texts, i) =>
-    row("td", texts, pictures[i] ? set(h("img"), { src: pictures[i], alt: "" }) : null),
-  );
-  const whole = h("table", h("thead", row("th", head, null)), h("tbody", ...body));
-  return set(h("div.scroll", whole), { tabindex: 0 });
 }

@@ -14,7 +14,7 @@ from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import fetched
-from nbtrain.engine.step.metrics import Rows
+from nbtrain.engine.step.metrics import Rows, measure
 from nbtrain.engine.step.steps import Fixed, Step, StepInput
 from nbtrain.engine.step.tracing import current_code
 
@@ -87,7 +87,7 @@ def debug(live: LiveState, step: Step, feed: Feed) -> Any:
         given = StepInput(batch, state.key, jnp.int32(state.counts.step), 0, 1.0, Fixed.of(state))
         returned, changes = step.call(state.graph, arrays := fetched(state.leaves), given)
         values, _ = step.outcome(state.graph, arrays, returned, changes)
-        step.reduce(values, Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh))
+        measure(step.checked(values), Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh))
     return returned
 
 

@@ -1,5 +1,6 @@
 """The chunk program: a loop of steps over a stack of batches, and the table that it fills."""
 
+import dataclasses
 import functools
 import hashlib
 import math
@@ -20,6 +21,7 @@ from nbtrain.engine.state import TrainState
 from nbtrain.engine.step import flops
 from nbtrain.engine.step.constants import Constants
 from nbtrain.engine.step.fingerprint import Fingerprint
+from nbtrain.engine.step.forward import Forward
 from nbtrain.engine.step.guard import guarded
 from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor
 from nbtrain.engine.step.products import flattened
@@ -58,9 +60,12 @@ class ChunkProgram:
         self._lr_scale = jax.ShapeDtypeStruct((), jnp.result_type(float), sharding=mesh.replicated)
         self._fixed = Fixed.of(state)
         given = StepInput(spec.batch(), self._key, number, number, self._lr_scale, self._fixed)
+        forwards: dict[Any, Forward] = {}
         with jax.set_mesh(mesh.jax_mesh):
-            traced = trace(functools.partial(step, graph, rows), graph.structs, given)
+            own = dataclasses.replace(step, forwards=forwards)
+            traced = trace(functools.partial(own, graph, rows), graph.structs, given)
             self.step = flattened(traced, mesh)
+        self.forward = next(iter(forwards.values()), None)  # of the first microbatch, in training
         self._constants = Constants(self.step, training=step.training)
         self._fingerprint = Fingerprint(self.step.jaxpr, self._constants)
         self.written = sorted(self.step.changes)

@@ -76,6 +76,7 @@ class Mean:
 
 
 Measures = OrderedDict[str, Mean | Tensor]  # a plain dict would come out of JAX sorted
+Values = OrderedDict[str, Any]  # the loss and the metrics, each an array, `Weighted` or a `Tensor`
 
 
 def loss_of(measures: Measures) -> Mean:
@@ -125,17 +126,29 @@ class Rows:
         return flat.reshape(replicas, self.each * flat.shape[1]).sum(axis=1)
 
 
-def measure(returned: Any, rows: Rows, *, source: str, needs_loss: bool) -> Measures:
-    """Check and reduce what `source`, the user's function, returned."""
-    values = dict(named(returned, source, needs_loss))
+def values_of(returned: Any, *, source: str, needs_loss: bool) -> Values:
+    """Check what `source`, the user's function, returned."""
+    values = dict(_named(returned, source, needs_loss))
     if isinstance(values.get("loss"), Tensor):
         raise TypeError("The loss cannot be a Tensor. Return one value per example, or a scalar.")
     if len(values) > MAX_KEYS:
         raise ValueError(f"{source} returned over {MAX_KEYS:,} metrics. Join them in a Tensor.")
+    return OrderedDict((name, _with_arrays(name, value)) for name, value in values.items())
+
+
+def measure(values: Values, rows: Rows) -> Measures:
     return OrderedDict((name, reduce(name, value, rows)) for name, value in values.items())
 
 
-def named(returned: Any, source: str, needs_loss: bool) -> Iterator[tuple[str, Any]]:
+def _with_arrays(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return replace(value, x=_array(name, value.x))
+    if isinstance(value, Weighted):
+        return Weighted(_array(name, value.values), _array(name, value.weights))
+    return _array(name, value)
+
+
+def _named(returned: Any, source: str, needs_loss: bool) -> Iterator[tuple[str, Any]]:
     if not needs_loss and (returned is None or isinstance(returned, Mapping)):
         yield from _flatten(returned or {}, "")
         return
@@ -192,9 +205,8 @@ def _array(name: str, value: Any) -> jax.Array:
 
 def reduce(name: str, value: Any, rows: Rows) -> Mean | Tensor:
     if isinstance(value, Tensor):
-        tensor = _tensor(name, _array(name, value.x), value.reduce, rows.total)
-        return replace(tensor, labels=value.labels)
-    values = _array(name, value.values if isinstance(value, Weighted) else value)
+        return replace(_tensor(name, value.x, value.reduce, rows.total), labels=value.labels)
+    values = value.values if isinstance(value, Weighted) else jnp.asarray(value)
     if jnp.iscomplexobj(values):
         raise TypeError(f"metric {name!r} is complex. Take abs() of it, or wrap it in Tensor.")
     if values.ndim and values.shape[0] != rows.total:
@@ -206,7 +218,7 @@ def reduce(name: str, value: Any, rows: Rows) -> Mean | Tensor:
             f"example ({rows.total}). {way}"
         )
     if isinstance(value, Weighted):
-        return _weighted(name, wide(values), _array(name, value.weights), rows)
+        return _weighted(name, wide(values), value.weights, rows)
     if not values.ndim:
         return Mean(wide(values), None, (rows.total,), scale=rows.total)
     per_row = math.prod(values.shape[1:])

@@ -1,22 +1,27 @@
 """One step of training, evaluation or prediction, as a pure function of arrays."""
 
+import contextlib
 import functools
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nbtrain._metric_names import is_loss
 from nbtrain.engine.batch_nodes import ColumnOrders, HostColumn, as_given
+from nbtrain.engine.mesh import struct_of
 from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced, short
 from nbtrain.engine.state import Latecomers, TrainState
 from nbtrain.engine.step import probes
-from nbtrain.engine.step.metrics import Measures, Rows, Tensor, loss_of, measure
+from nbtrain.engine.step.forward import Forward
+from nbtrain.engine.step.metrics import Measures, Rows, Tensor, Values, loss_of, measure, values_of
 from nbtrain.engine.step.microbatches import accumulate
+from nbtrain.engine.user_code import fixed_arguments
 
 _EXTRAS = ("key", "rngs", "step", "training")
 
@@ -44,6 +49,11 @@ class StepInput(NamedTuple):
     lr_scale: Any = 1.0
     fixed: Fixed = Fixed()
 
+    def of_a_part(self, batch: Any, number: Any) -> "StepInput":
+        """What the user's function gets for one microbatch."""
+        number = np.int32(number) if isinstance(number, int) else number
+        return self._replace(batch=batch, number=number, lr_scale=None)
+
 
 class UserFunction:
     """`fn(model, batch)`, and whatever else it asks for by naming a parameter."""
@@ -70,6 +80,9 @@ class UserFunction:
                 f"by name for {', '.join(_EXTRAS)}, and for state if the Trainer has state=. Fix "
                 "other arguments with functools.partial."
             ) from None
+
+    def fixed_arguments(self) -> dict[str, Any]:
+        return {k: x for k, x in fixed_arguments(self.fn).items() if k not in self._asked}
 
     def __call__(
         self, graph: ModelGraph, leaves: list[Any], given: StepInput, training: bool, model: Any
@@ -99,14 +112,31 @@ class Step:
     extra_probes: tuple[probes.Probe, ...] = ()
     # It looks at each microbatch, and returns tensors with an entry for each of its rows.
     example_probe: Callable[["Step", ModelGraph, Rows, list[Any], StepInput], Any] | None = None
+    # By their inputs' types. Only the copy of a step that one program traces has any.
+    forwards: dict[Any, Forward] | None = None
     training: ClassVar[bool] = False
     needs_loss: ClassVar[bool] = False
 
     def __call__(
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
     ) -> tuple[Changes, Measures]:
+        changes, values = self.values(graph, leaves, given)
+        return changes, measure(values, rows)
+
+    def values(
+        self, graph: ModelGraph, leaves: list[Any], given: StepInput
+    ) -> tuple[Changes, Values]:
+        """The user's function alone."""
         returned, changes = self.outcome(graph, leaves, *self.call(graph, leaves, given))
-        return changes, self.reduce(returned, rows)
+        return changes, self.checked(returned)
+
+    def forward(self, graph: ModelGraph, leaves: Sequence[Any], given: StepInput) -> Forward:
+        """`values`, traced. A program does that once for each shape of batch."""
+        known = {} if self.forwards is None else self.forwards
+        if (key := tuple(map(struct_of, jax.tree.leaves((leaves, given))))) not in known:
+            values = functools.partial(self.values, graph)
+            known[key] = Forward(values, leaves, given, self.function.fixed_arguments())
+        return known[key]
 
     def call(self, graph: ModelGraph, leaves: list[Any], given: StepInput) -> tuple[Any, Changes]:
         """What the user's function returns, and the leaves that it changes in place."""
@@ -122,8 +152,8 @@ class Step:
         returned, more = graph.take_state(returned, self.function.role, leaves)
         return returned, changes | more if self.training else {}
 
-    def reduce(self, returned: Any, rows: Rows) -> Measures:
-        return measure(returned, rows, source=self.function.role, needs_loss=self.needs_loss)
+    def checked(self, returned: Any) -> Values:
+        return values_of(returned, source=self.function.role, needs_loss=self.needs_loss)
 
     def is_loss(self, name: str) -> bool:
         """Whether a fit has diverged when this metric is not finite."""
@@ -148,7 +178,10 @@ class PredictStep(Step):
 
     treedefs: list[Any] = field(default_factory=list)
 
-    def reduce(self, returned: Any, rows: Rows) -> Measures:
+    def __call__(
+        self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
+    ) -> tuple[Changes, Measures]:
+        returned, _ = self.call(graph, leaves, given)
         outputs, treedef = jax.tree_util.tree_flatten_with_path(returned, _is_on_host)
         self.treedefs[:] = [treedef]
         named = OrderedDict(
@@ -160,7 +193,7 @@ class PredictStep(Step):
                     f"predict's {name} has shape {x.shape}, for a batch of {rows.total} rows. "
                     "Return one row per input row, or use evaluate with nbtrain.Tensor."
                 )
-        return OrderedDict((name, Tensor(x, "each")) for name, x in named.items())
+        return {}, OrderedDict((name, Tensor(x, "each")) for name, x in named.items())
 
 
 class CustomStep(Step):
@@ -171,8 +204,9 @@ class CustomStep(Step):
     def __call__(
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
     ) -> tuple[Changes, Measures]:
-        given = given._replace(number=0)
-        changes, measures = super().__call__(graph, rows, leaves, given)
+        given = given.of_a_part(given.batch, 0)
+        changes, values = self.forward(graph, leaves, given).traced(leaves, given)
+        measures = measure(values, rows)
         if self.example_probe:
             measures.update(self.example_probe(self, graph, rows, leaves, given))
         seen = probes.Observed(graph, leaves, replaced(leaves, changes))
@@ -223,21 +257,24 @@ class TrainStep(Step):
             )
 
         def gradient(rows: Rows, leaves: list[Any], batch: Any, number: Any) -> Any:
+            microbatch = given.of_a_part(batch, number)
+            forward = self.forward(graph, leaves, microbatch)
+            # A rule of the user's may close over values that live only while the function runs.
+            is_called = forward.has_own_rules
+            function = functools.partial(self.values, graph) if is_called else forward.traced
+
             def objective(params: list[Any]) -> Any:
                 now = replaced(leaves, dict(zip(graph.differentiated, params, strict=True)))
-                microbatch = given._replace(batch=batch, number=number)
                 with jax.named_scope("loss"):
-                    called = self.call(graph, now, microbatch)
-                returned, changes = self.outcome(graph, now, *called)
-                measures = self.reduce(returned, rows)
-                loss = loss_of(measures)
+                    changes, values = function(now, microbatch)
+                loss = loss_of(measures := measure(values, rows))
                 return loss.pooled()[0] if split else loss.value(), (changes, measures)
 
             params = [leaves[i] for i in graph.differentiated]
-            with jax.named_scope("gradient"):
+            watch = forward.watching({}) if is_called else contextlib.nullcontext()
+            with jax.named_scope("gradient"), watch:
                 grads, (changes, measures) = jax.grad(objective, has_aux=True)(params)
             if self.example_probe:
-                microbatch = given._replace(batch=batch, number=number)
                 measures.update(self.example_probe(self, graph, rows, leaves, microbatch))
             return changes, (grads, measures)
 

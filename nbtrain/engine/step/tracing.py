@@ -58,7 +58,7 @@ class Traced:
 
     def is_slow_in_a_loop(self, platform: str) -> bool:
         """Whether it convolves on a CPU, many times slower in an XLA loop (jax-ml/jax#12868)."""
-        names = (eqn.primitive.name for eqn in _walk(self.jaxpr))
+        names = (eqn.primitive.name for eqn in walk(self.jaxpr))
         return platform == "cpu" and "conv_general_dilated" in names
 
 
@@ -67,7 +67,7 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Tr
     make = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
     with current_code():
         jaxpr, (changes, result) = make(*jax.tree.map(struct_of, (list(leaves), *args)))
-    if any(map(_is_nested, _walk(jaxpr))):
+    if any(map(_is_nested, walk(jaxpr))):
         _Caches.give_up()
     # The shapes that an older JAX returns have lost their weak types.
     changes = dict(zip(sorted(changes), map(struct_of, jaxpr.out_avals), strict=False))
@@ -118,8 +118,8 @@ def _is_nested(eqn: Any) -> bool:
     return by_user
 
 
-def _walk(jaxpr: Any) -> Iterator[Any]:
+def walk(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in inner_jaxprs(eqn):
-            yield from _walk(inner)
+            yield from walk(inner)

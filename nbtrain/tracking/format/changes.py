@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nbtrain.tracking.format.manifest import Manifest, escape, unescape
+from nbtrain.tracking.format.recipe import PREFIX
 
 CONFIG = "config."
 FUNCTIONS = ("optimizer", "trainable", "loss_fn", "eval_fn")
@@ -21,6 +22,16 @@ class Change(NamedTuple):
     step: int
     name: str
     value: Any
+
+
+def in_words(name: str, value: Any) -> str:
+    """A change's value as text. That of a recipe's key is a pair: the old and the new."""
+    if name.startswith(f"{PREFIX}code."):
+        return "edited"  # the source itself enters a report only on request
+    if name.startswith(PREFIX) and isinstance(value, list):
+        return " → ".join("not set" if one is None else in_words("", one) for one in value)
+    text = f"{value:.6g}" if isinstance(value, float) else value
+    return text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
 
 
 def dumps(values: Iterable[tuple[str, Any]]) -> str:

@@ -21,7 +21,7 @@ FORMAT = 2
 STATUSES = ("created", "running", "finished", "stopped", "diverged", "failed", "crashed")
 # Longer than a few missed uploads to a remote folder, with room for clocks that disagree.
 _HEARTBEAT_LIMIT = 120.0
-_WITH_FLOATS = ("config", "first_config", "summary")
+_WITH_FLOATS = ("config", "first_config", "summary", "recipe")
 
 
 class NewerFormatError(ValueError):
@@ -84,6 +84,8 @@ class Manifest:
     columns: dict[str, list[str]] | None = None  # the training DataFrames' order. None is sorted
     attempt: dict[str, Any] | None = None  # some fields as they were, until training goes on
     needs_recount: bool = False  # the records are changing, and `summary` may lag behind them
+    recipe: dict[str, Any] = field(default_factory=dict)  # the newest one's values
+    last_fit: dict[str, Any] | None = None  # its plain arguments
 
     def own_summary(self, last_steps: dict[str, int]) -> dict[str, Any]:
         """The summary without what a fork has copied from its parent, once it has moved on."""
@@ -118,7 +120,7 @@ def loads(data: bytes, where: str) -> Manifest | None:
         fields = json.loads(data)
         version = fields["format"]
         if version <= FORMAT:
-            fields.setdefault("first_config")
+            fields = {"first_config": None, "recipe": {}} | fields
             fields |= {name: unescape(fields[name]) for name in _WITH_FLOATS}
             return _build(Manifest, fields | {"progress": _build(Progress, fields["progress"])})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

@@ -40,6 +40,7 @@ JOURNAL = "journal"
 DIGEST = "digest"  # of the state, as a step has left it
 PROGRAMS = "programs"  # the digests of those that train from this step on
 EXPLANATION = "explanation"
+RECIPE = "recipe"  # with which the run trains from this step on
 
 LAYERS = "layers/norms"  # the tensor of watch="layers"; nbtrain/engine/step/probes.py has it too
 

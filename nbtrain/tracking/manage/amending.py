@@ -46,6 +46,10 @@ class Amendment:
         with self._writing("added to") as writer:
             writer.merge_config(config)
 
+    def set_config(self, config: dict[str, Any]) -> None:
+        with self._writing("changed") as writer:
+            writer.set_config(config)
+
     def finish(self, status: str) -> None:
         folder_writer.settle_all(self._source.folder)
 

@@ -9,6 +9,7 @@ from nbtrain.tracking.format.config import flatten, plain_config
 from nbtrain.tracking.format.manifest import STATUSES
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import groups
 
 
 def test(name: str | None, tag: Any, status: Any, config: Any) -> Callable[[RunSource], bool]:
@@ -30,7 +31,7 @@ def test(name: str | None, tag: Any, status: Any, config: Any) -> Callable[[RunS
         if statuses is None and not settings:
             return True
         manifest = source.manifest(recount=False)
-        own = flatten(manifest.config)
+        own = groups.settings([manifest], settings)[0]
         meets = (key in own and _meets(own[key], wanted) for key, wanted in settings.items())
         return (statuses is None or manifest.status in statuses) and all(meets)
 

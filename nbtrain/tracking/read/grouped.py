@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.read import groups
 from nbtrain.tracking.read.queries import column_name
+
+_OWN_COLUMNS = ("step", "runs", "diverged", "recipes")
 
 
 def members(manifests: Sequence[Manifest], keys: list[str]) -> dict[tuple[Any, ...], list[int]]:
     """The runs' positions by their groups' settings, in the order of their first runs."""
     found: dict[tuple[Any, ...], list[int]] = {}
-    for position, manifest in enumerate(manifests):
-        values = map(flatten(manifest.config).get, keys)
+    for position, own in enumerate(groups.settings(manifests, keys)):
+        values = map(own.get, keys)
         settings = tuple(
             json.dumps(x) if isinstance(x, list | dict) or x != x else x for x in values
         )
@@ -29,14 +30,16 @@ def table(
     manifests: Sequence[Manifest], results: list[tuple[Any, dict[str, Any]]], keys: list[str]
 ) -> pd.DataFrame:
     frame = pd.DataFrame([values for _, values in results], range(len(results)), dtype=float)
-    frame = frame.rename(columns=lambda key: column_name(key, ("step", "runs", "diverged")))
+    frame = frame.rename(columns=lambda key: column_name(key, _OWN_COLUMNS))
     frame.insert(0, "step", np.array([step for step, _ in results], float))
     rows, found = [], members(manifests, keys)
-    for positions in found.values():
+    kinds = [groups.kinds(manifests[i] for i in positions) for positions in found.values()]
+    for positions, count in zip(found.values(), kinds, strict=True):
         others = [i for i in positions if not groups.has_diverged(manifests[i])]
         sound = frame.loc[others].dropna(subset="step")  # without the metric, no step is the best
         diverged = len(positions) - len(others)
         row = {"runs": len(sound) + diverged, "diverged": diverged}
+        row |= {"recipes": count} if max(kinds) > 1 else {}
         for name, column in sound.items():
             row |= {name: column.mean()} | ({} if name == "step" else {f"{name} std": column.std()})
         rows.append(row)
@@ -75,6 +78,8 @@ def plot(
         if keys is not None:
             label = ", ".join(f"{k}={x}" for k, x in zip(keys, settings, strict=True)) or "all"
             count = f"{len(positions)} run{'s' * (len(positions) > 1)}"
+            if (kinds := groups.kinds(manifests[i] for i in positions)) > 1:
+                count += f" of {kinds} recipes"
             label += f" ({count}{f', {len(broken)} diverged' * bool(broken)})"
         lines, labels = [*lines, line], [*labels, _literal(label)]
     spans = {i: _span(line.get_ydata()) for i, line in enumerate(lines)}

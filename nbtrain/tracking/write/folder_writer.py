@@ -8,6 +8,7 @@ from typing import Any
 
 from nbtrain._checks import warn
 from nbtrain.tracking.format import changes, orders, records
+from nbtrain.tracking.format.config import merged
 from nbtrain.tracking.format.manifest import STOP_FILE, Manifest, Progress
 from nbtrain.tracking.format.orders import Order
 from nbtrain.tracking.format.records import Record
@@ -175,7 +176,11 @@ class FolderWriter(RunWriter):
             self._note_news()
 
     def merge_config(self, config: dict[str, Any]) -> None:
-        self._manifest.merge_config(config)
+        self._manifest.change_config(lambda old: merged(old, config))
+        self._note_news()
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        self._manifest.change_config(lambda old: config)
         self._note_news()
 
     def note_changes(self, step: int, made: Sequence[tuple[str, Any]]) -> None:

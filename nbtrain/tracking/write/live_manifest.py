@@ -2,12 +2,11 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from nbtrain.tracking.format import records
-from nbtrain.tracking.format.config import merged
 from nbtrain.tracking.format.manifest import Manifest, Progress
 from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.read.record_reader import RecordReader
@@ -73,11 +72,11 @@ class LiveManifest:
         with self._lock:
             self.change(latest_changes=self.now.latest_changes or {})
 
-    def merge_config(self, config: dict[str, Any]) -> None:
+    def change_config(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         with self._lock:
             now = self.now
             first = now.config if now.first_config is None else now.first_config
-            self.change(config=merged(now.config, config), first_config=first)
+            self.change(config=change(now.config), first_config=first)
 
     def summarize(self, batch: Iterable[Record], *, inherited: bool = False) -> None:
         """Bring the step and the summary up to date with new records."""

@@ -12,6 +12,8 @@ from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.write import provenance
 
+_FORCE = 'Pick another name for a new run, or pass resume="force" to go on with this config.'
+
 
 def new_run(
     root: Folder, name: str, config: dict[str, Any], source: str, devices: list[str]
@@ -51,12 +53,12 @@ def is_known(manifest: Manifest, config: dict[str, Any]) -> bool:
     return any(not differences(one, config) for one in known)
 
 
-def check_config(manifest: Manifest | None, config: dict[str, Any]) -> None:
+def check_config(manifest: Manifest | None, config: dict[str, Any], way_out: str = _FORCE) -> None:
     if manifest is not None and manifest.id and not is_known(manifest, config):
         raise ValueError(
             f"Cannot resume {manifest.name!r}, because the config differs from its run.json:\n"
             + "".join(f"  {change}\n" for change in differences(manifest.config, config))
-            + 'Pick another name for a new run, or pass resume="force" to go on with this config.'
+            + way_out
         )
 
 

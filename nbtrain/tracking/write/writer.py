@@ -15,6 +15,7 @@ class Author(Protocol):
 
     def rewind(self, step: int) -> None: ...
     def merge_config(self, config: dict[str, Any]) -> None: ...
+    def set_config(self, config: dict[str, Any]) -> None: ...
     def finish(self, status: str) -> None: ...
     def rest(self, status: str) -> None:
         """End the run as `finish` does, but let a further `log` go on with it."""
@@ -80,6 +81,9 @@ class RunWriter:
         """Make the run a fork, which begins with its parent's records up to there."""
 
     def merge_config(self, config: dict[str, Any]) -> None: ...
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        """Replace the config. A resume takes the first one too."""
 
     def rewind(self, step: int) -> None:
         """Hide the steps after `step`. Until `go_on`, another rewind undoes this."""

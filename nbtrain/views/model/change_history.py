@@ -1,7 +1,6 @@
 """The changes of a run that a view shows, in bounded memory."""
 
 import itertools
-import json
 from collections import defaultdict
 
 from nbtrain.tracking.format import changes
@@ -48,7 +47,6 @@ class ChangeHistory:
 
 def _view(change: changes.Change) -> ChangeView:
     step, name, value = change
-    text = f"{value:.6g}" if isinstance(value, float) else value
-    text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
+    text = changes.in_words(name, value)
     name, text = (x[:_MAX_CHARACTERS] + "…" * (len(x) > _MAX_CHARACTERS) for x in (name, text))
     return ChangeView(step, name, text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from nbtrain._metric_names import is_loss
-from nbtrain.tracking.format import annotations, records
+from nbtrain.tracking.format import annotations, recipe, records
 from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.read.spikes import SpikeFinder
 from nbtrain.views.model.change_history import ChangeHistory
@@ -38,6 +38,7 @@ class DownsampledRun:
         self.changes = ChangeHistory()
         self.spikes: dict[str, SpikeFinder] = {}  # of one key, a training loss
         self.explanations: dict[int, str] = {}  # by their steps, in the order of their making
+        self.code: dict[str, str] = {}  # of the newest recipe
         self.out_of_order = False
         self._buckets = buckets
         self._landmarks: tuple[tuple[int, ...], np.ndarray] = (), union([])
@@ -142,6 +143,8 @@ class DownsampledRun:
         elif record.key == records.CHANGES:
             self.out_of_order |= bool(record.steps[0] <= self.changes.last)
             self.changes.add(_by_step(record))
+        elif record.key == records.RECIPE:
+            self.code = (recipe.loads(record.values[-1]) or recipe.EMPTY).code
         elif record.key == records.SKIPS:
             self.changes.add_skips(_by_step(record))
         elif record.key == records.EXPLANATION:

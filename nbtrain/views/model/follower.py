@@ -31,14 +31,15 @@ class Follower:
         self.version: tuple[object, ...] = ()
         self.marks, self.remarks = tags.Marks(), list[str]()
         self._cursor: Cursor | None = None
-        self._restarts = self._read = 0
+        self.restarts = self._read = 0
 
     def update(self) -> tuple[object, ...]:
         """Take in what is new. Returns something that differs whenever the view would."""
         self._take_in()
         manifest, progress = self.manifest, self.manifest.progress
         state = manifest.status, manifest.step, progress.phase, manifest.latest_changes
-        self.version = self._restarts, self._read, self.marks, *state, progress.receipts[-1:]
+        news = progress.receipts[-1:], repr(manifest.config)
+        self.version = self.restarts, self._read, self.marks, *state, *news
         return self.version
 
     def between(self, first: float, last: float) -> DownsampledRun:
@@ -71,7 +72,7 @@ class Follower:
             cursor, self._cursor = self._cursor, None  # after an Interrupt, start anew
             if cursor is None or not reader.can_go_on(cursor):
                 cursor, self.downsampled = Cursor(), self._empty()
-                self._restarts += 1
+                self.restarts += 1
             self.downsampled.add(reader.since(cursor, (*self._numbers, *self._others)))
             if self.downsampled.out_of_order:
                 self._rebuild(reader)
@@ -139,4 +140,4 @@ class Listener(Follower):
             with self.source.reader().pinned() as reader:
                 self._heard.clear()
                 self._rebuild(reader)
-            self._restarts += 1
+            self.restarts += 1

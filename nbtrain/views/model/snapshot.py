@@ -139,6 +139,9 @@ class RunView:
     config: dict[str, str]
     provenance: dict[str, str]
     summary: dict[str, float]
+    recipe: dict[str, str]
+    kind: str  # the same for runs that are seeds of one another, and empty without a recipe
+    code: str = ""
     clock: Band | None = None
     series: list[Series] = field(default_factory=list)
     replicas: list[ReplicaColumn] = field(default_factory=list)
@@ -167,6 +170,16 @@ class Metric:
 
 
 @dataclass(frozen=True)
+class DiffView:
+    """Where two runs part. The first row of `settings` is its head."""
+
+    sentence: str
+    notes: list[str]
+    settings: list[list[str]]
+    code: str
+
+
+@dataclass(frozen=True)
 class SweepView:
     ended: int
     count: int
@@ -181,6 +194,7 @@ class Snapshot:
     metrics: list[Metric] = field(default_factory=list)
     group_by: list[str] | None = None
     sweep: SweepView | None = None  # while it runs
+    diff: DiffView | None = None  # in a comparison of two
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import json
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +13,11 @@ from nbtrain.tracking.format import annotations, records
 from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.explanations import Summary
 from nbtrain.tracking.manage.source import RunSource
-from nbtrain.tracking.read import groups
+from nbtrain.tracking.read import diffs, groups, recipes
 from nbtrain.tracking.read.groups import AUTO
 from nbtrain.tracking.read.reader import Reader
 from nbtrain.views.model import compared, curves
+from nbtrain.views.model import diffs as diff_views
 from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
 from nbtrain.views.model.follower import Follower
 from nbtrain.views.model.pictures import draw
@@ -47,7 +47,8 @@ _OVERVIEW = Query()
 class ViewModel:
     """The run, or the runs under comparison, that a view shows.
 
-    Where threads share one, each holds its `lock` while it updates it or takes a snapshot.
+    Where threads share one, each holds its `lock` while it updates it or takes a snapshot. With
+    `code` it shows each run's source and without it none; by default one run's, or two runs' diff.
     """
 
     def __init__(
@@ -57,7 +58,11 @@ class ViewModel:
         compare: bool,
         buckets: int = BUCKETS,
         group_by: Any = AUTO,
+        code: bool | None = None,
+        with_diff: bool = True,
     ) -> None:
+        self._code, self._with_diff = code, with_diff
+        self._diff: tuple[Any, diffs.Difference] | None = None  # and the runs' state then
         self.compare, self._buckets, self._group_by = compare, buckets, group_by
         self.lock = threading.RLock()
         self.notes: list[str] = []
@@ -94,6 +99,8 @@ class ViewModel:
         (follower,) = self.followers
         run = follower.between(*query.steps) if query.steps else follower.downsampled
         view = _header(follower, paths, max(8, budget // 100))
+        if self._code is not False:
+            view = replace(view, code=diff_views.listing(follower.downsampled.code, budget // 8))
         view = view if query.steps else _with_findings(view, run, budget // 6)
         view, left_out = _fill(view, run, budget, query)
         tags, notes = follower.marks
@@ -114,15 +121,18 @@ class ViewModel:
         abandoned = [one.source.is_abandoned() for one in followers]
         counted = [one for one, aside in zip(manifests, abandoned, strict=True) if not aside]
         group_by = groups.keys_of(self._group_by, counted)
-        first = [*(group_by or ()), *groups.differing([flatten(one.config) for one in manifests])]
+        settings = groups.settings(manifests, group_by or ())
+        first = [*(group_by or ()), *groups.differing(settings)]
         locations = [one.source.folder.location for one in followers]
         names = compared.distinct([one.name for one in manifests], locations)
         share, views = budget // max(1, len(followers)), []
         for i, follower in enumerate(followers):
             parent, own = follower.manifest.parent, follower.manifest.summary
+            config = {key: settings[i][key] for key in first if key in settings[i]} | settings[i]
             view = replace(
-                _header(follower, paths, max(16, share // 300), first),
+                _header(follower, paths, max(16, share // 300), config),
                 name=names[i],
+                code=diff_views.listing(whole[i].code, share // 8) if self._code else "",
                 series=[one for one in series[i] if parent is None or one.key in own],
                 clock=_clock(runs[i], 8 + share // 1000),
                 diverged=groups.has_diverged(follower.manifest),
@@ -138,8 +148,25 @@ class ViewModel:
             )
         if unlisted := self._unlisted + len(self.followers) - len(followers):
             notes.append(f"The {unlisted:,} oldest runs are left out. runs.table() has them all.")
-        shown = metrics[:count]
-        return Snapshot(views, True, len(metrics) - count, notes, shown, group_by, self.sweep)
+        shown, diff = metrics[:count], None
+        if len(self.followers) == 2 and self._with_diff and self.sweep is None:
+            room = 0 if self._code is False else budget // 16
+            diff = diff_views.view(self._difference(names), room)
+        return Snapshot(views, True, len(metrics) - count, notes, shown, group_by, self.sweep, diff)
+
+    def _difference(self, names: list[str]) -> diffs.Difference:
+        """Two runs' difference. Once they have parted, further steps change nothing in it."""
+
+        def state(has_parted: bool) -> Any:
+            own = (one.manifest for one in self.followers)
+            facts = [(x.id, x.config, x.recipe, has_parted or x.step) for x in own]
+            return repr([names, facts, [(x.restarts, x.downsampled.code) for x in self.followers]])
+
+        if self._diff is None or self._diff[0] != state(self._diff[1].first_step is not None):
+            pairs = zip(names, self.followers, strict=True)
+            found = diffs.between(*(diffs.Side(k, x.manifest, x.source.reader()) for k, x in pairs))
+            self._diff = state(found.first_step is not None), found
+        return self._diff[1]
 
 
 def _with_changes(view: RunView, follower: Follower, budget: int) -> RunView:
@@ -153,9 +180,12 @@ def _clock(run: DownsampledRun, limit: int) -> Band | None:
     return Band(clock.high_step, clock.high, clock.high) if len(clock.high) else None
 
 
-def _header(follower: Follower, paths: bool, room: int, first: Sequence[str] = ()) -> RunView:
-    """A run's view without its data. The config's `first` keys are never left out."""
-    manifest, config = follower.manifest, flatten(follower.manifest.config)
+def _header(
+    follower: Follower, paths: bool, room: int, settings: dict[str, Any] | None = None
+) -> RunView:
+    """A run's view without its data. A comparison gives the `settings` that stand for the config
+    and the recipe."""
+    manifest = follower.manifest
     controls = manifest.progress.controls if follower.source.is_within_reach() else []
 
     def texts(values: dict[str, Any]) -> dict[str, str]:
@@ -177,7 +207,9 @@ def _header(follower: Follower, paths: bool, room: int, first: Sequence[str] = (
         step=manifest.step,
         progress=replace(manifest.progress, controls=controls),
         parent=(manifest.parent["name"], manifest.parent["step"]) if manifest.parent else None,
-        config=texts({key: config[key] for key in first if key in config} | config),
+        config=texts(manifest.config if settings is None else settings),
+        recipe=texts(manifest.recipe if settings is None else {}),
+        kind=recipes.kind(manifest.recipe),
         provenance=texts({key: value for key, value in provenance.items() if value}),
         summary={
             k: float(v) if type(v) is not int or abs(v) < 1e308 else np.inf for k, v in summary

@@ -4,6 +4,7 @@ from html import escape
 from pathlib import Path, PurePath
 from typing import Any
 
+from nbtrain._checks import one_of
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.storage import locations
 from nbtrain.views.model.view_model import ViewModel
@@ -35,7 +36,12 @@ th, td:first-child { overflow-wrap: anywhere; min-width: 5em }
 
 
 def write(
-    sources: list[RunSource], path: locations.Location, *, compare: bool, group_by: Any = None
+    sources: list[RunSource],
+    path: locations.Location,
+    *,
+    compare: bool,
+    code: bool,
+    group_by: Any = None,
 ) -> Path | str:
     if not sources:
         raise ValueError("There are no runs to report. Check the folder and the name.")
@@ -45,7 +51,8 @@ def write(
             "open that in a browser, and print it."
         )
     buckets = _BUCKETS // min(len(sources), 128)
-    view_model = ViewModel(sources, compare=compare, buckets=buckets, group_by=group_by)
+    one_of("code", code, (False, True))
+    view_model = ViewModel(sources, compare=compare, buckets=buckets, group_by=group_by, code=code)
     view_model.update()
     found = page.within(view_model, MAX_BYTES, report=True)
     title = f"{len(sources)} runs" if compare else found.snapshot.runs[0].name

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbtrain.views.model import compared, table_pictures
 from nbtrain.views.model.snapshot import LayersView, RunView, Snapshot, TensorView
-from nbtrain.views.render import explanation, svg, svg_tensors, tables
+from nbtrain.views.render import diff, explanation, markup, svg, svg_tensors, tables
 from nbtrain.views.render.plain import number
 
 _MUTED = 'style="color:#808690"'
@@ -34,7 +34,8 @@ def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
         shown = replace(whole, rows=whole.rows[: figures * 12])
         parts += [f"<p><b>{len(runs)} runs</b></p>", _table(shown, coloured=True)]
         parts.append(_more(len(whole.rows) - len(shown.rows), "rows"))
-        parts.append(_compared_charts(snapshot, figures))
+        parts += [diff.html(snapshot.diff)] if snapshot.diff else []
+        parts.append(compared_charts(snapshot, figures))
     else:
         (run,) = runs
         state = "was running when this was saved" if run.status == "running" else run.status
@@ -59,10 +60,11 @@ def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
     if snapshot.left_out:
         parts.append(_note(f"{snapshot.left_out:,} more are left out for their size."))
     for run in runs[-24:] if report else ():
-        for title, values in (("config", run.config), ("provenance", run.provenance)):
+        for title, values in tables.settings(run).items():
             head = [f"{run.name}: {title}" if snapshot.compare else title, ""]
             rows = [list(pair) for pair in values.items()]
-            parts += [_table(tables.Table(head, rows, 2))] if rows else []
+            parts.append(_table(tables.Table(head, rows, 2)))
+        parts.append(markup.code(run.code.splitlines()))
     return "".join(parts) + ("" if report else _note(TRUST))
 
 
@@ -76,7 +78,7 @@ def _charts(run: RunView, limit: int) -> str:
     return _figures(charts, [(one.step, None) for one in run.changes], limit)
 
 
-def _compared_charts(snapshot: Snapshot, limit: int) -> str:
+def compared_charts(snapshot: Snapshot, limit: int) -> str:
     """A chart for each metric, with each group's mean and each run that has diverged."""
     charts: dict[str, list[tuple[str, svg.Curve]]] = {one.title: [] for one in snapshot.metrics}
     entries, changed = list(tables.grouped(snapshot).items())[: limit * 12], []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbtrain.tracking.format.recipe import PREFIX
 from nbtrain.tracking.read import groups
 from nbtrain.views.model.snapshot import ReplicaColumn, RunView, Snapshot
 from nbtrain.views.render.plain import number
@@ -109,6 +110,12 @@ def replicas(run: RunView, limit: int = _MAX_COLUMNS) -> Table | None:
     )
 
 
+def settings(run: RunView) -> dict[str, dict[str, str]]:
+    config = {key: text for key, text in run.config.items() if not key.startswith(PREFIX)}
+    found = {"config": config, "recipe": run.recipe, "provenance": run.provenance}
+    return {title: values for title, values in found.items() if values}
+
+
 def changes(runs: list[RunView], *, compare: bool = False) -> Table | None:
     rows = [[run.name, f"{x.step:,}", x.name, x.value] for run in runs for x in run.changes]
     head, more = ["run", "after step", "change", "value"], sum(run.more_changes for run in runs)
@@ -148,6 +155,8 @@ def comparison(snapshot: Snapshot, digits: int = 4, limit: int = _MAX_COLUMNS) -
         sound = [run for run in own if not (is_grouped and run.diverged)]
         counts = Counter("diverged" if run.diverged else run.status for run in own)
         status = ", ".join(f"{n} {k}" for k, n in counts.items()) if is_grouped else own[0].status
+        if (kinds := len({run.kind for run in own} - {""})) > 1:
+            status += f"; mixes {kinds} recipes"
         row = [name, status, *(own[0].config.get(key, "") for key in differing)]
         steps = sorted(run.step for run in sound or own)
         row.append("–".join(f"{step:,}" for step in sorted({steps[0], steps[-1]})))

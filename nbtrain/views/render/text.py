@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nbtrain.views.model.snapshot import RunView, Snapshot
-from nbtrain.views.render import tables
+from nbtrain.views.render import diff, tables
 from nbtrain.views.render.plain import align, number, printable
 
 BYTES = 80_000  # of a snapshot that is enough for text
@@ -18,7 +18,7 @@ def progress_line(run: RunView) -> str:
 
 def full(snapshot: Snapshot) -> str:
     if snapshot.compare:
-        return _comparison(snapshot)
+        return _comparison(snapshot) + (f"\n\n{diff.text(snapshot.diff)}" if snapshot.diff else "")
     (run,) = snapshot.runs
     parts = [_headline(run, tables.facts(run))]
     if run.tags:

@@ -1,0 +1,195 @@
+"""Which of the user's functions run during a trace, and which numbers they read from outside."""
+
+import contextlib
+import dis
+import functools
+import inspect
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+_INSTALLED = (
+    sysconfig.get_path("stdlib") + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+_GENERATED = "__create_fn__"  # how the name of a dataclass's own method begins
+_MAX_LISTED = 16
+# A global or a variable, and the attributes and items that are taken from it at once.
+Chain = tuple[str, tuple[tuple[bool, Any], ...]]
+
+
+class UserCode:
+    """What has run. It holds no object of the user's but code and optimizers.
+
+    Attributes:
+        functions: The user's own, in the order of their first calls.
+        numbers: What those read from globals and closures, by names such as `cfg.smoothing`.
+        optimizers: The Optax transformations that they read from there.
+        packages: The names of the libraries whose code has run.
+    """
+
+    def __init__(self) -> None:
+        self.functions: dict[tuple[str, CodeType], None] = {}
+        self.numbers: dict[str, Any] = {}
+        self.optimizers: dict[str, Any] = {}
+        self.packages: set[str] = set()
+
+    @contextlib.contextmanager
+    def watching(self, fixed: Mapping[str, Any], on_call: Callable[[Any], None]) -> Iterator[None]:
+        """Note what this thread runs inside. `fixed` are the first function's arguments that are
+        the same in each call. `on_call` gets each object that is called, in Flax or by the user."""
+        ignored: set[str] = set()
+
+        def see(frame: FrameType, event: str, value: Any) -> None:
+            if frame.f_code.co_filename not in ignored and event == "call":
+                with contextlib.suppress(Exception):  # it would surface in the user's function
+                    self._see(frame, ignored, {} if self.functions else fixed, on_call)
+
+        # A debugger may have the one hook, and a profiler the other.
+        hooks = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
+        with contextlib.ExitStack() as stack:
+            for current, install in [pair for pair in hooks if pair[0]() is None][:1]:
+                stack.callback(lambda: current() is see and install(None))  # noqa: B023
+                install(see)
+            yield
+
+    def add(self, function: Any) -> bool:
+        """Note a function that runs outside of the watch. False if it is not the user's."""
+        code = getattr(function, "__code__", None)
+        if code is None or not is_users(code.co_filename):
+            return False
+        self._note(code, function.__globals__, closure_of(function) | fixed_arguments(function))
+        return True
+
+    def _see(
+        self, frame: FrameType, ignored: set[str], fixed: Mapping[str, Any], on_call: Any
+    ) -> None:
+        code, file = frame.f_code, frame.f_code.co_filename
+        if code.co_name == "__call__":
+            on_call(frame.f_locals.get("self"))
+        module = frame.f_globals.get("__name__", "" if self.functions else "__main__")
+        is_generated = file[0] == "<" and module != "__main__" and file not in linecache.cache
+        if is_generated or not is_users(file):
+            self.packages.add(module.partition(".")[0])
+            if not (is_generated or module.startswith("flax.linen")):
+                ignored.add(file)
+        elif (file, code) not in self.functions and _is_a_function(code):
+            outer = code.co_qualname.rpartition(".<locals>.")[0]
+            is_made_inside = any(one.co_qualname == outer for _, one in self.functions)
+            values = {} if is_made_inside else frame.f_locals  # else they are the step's own
+            closure = {name: values[name] for name in code.co_freevars if name in values}
+            self._note(code, frame.f_globals, closure | dict(fixed))
+
+    def _note(self, code: CodeType, globals: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        self.functions[code.co_filename, code] = None
+        for is_global, chain in _chains(code):
+            if chain[0] in (space := globals if is_global else own):
+                name, value = _follow(space[chain[0]], chain)
+                if is_optimizer(value):
+                    self.optimizers.setdefault(name, value)
+                elif (number := plain_number(value)) is not None:
+                    while repr(self.numbers.setdefault(name, number)) != repr(number):
+                        name += "'"
+
+
+@functools.lru_cache(4096)
+def is_users(file: str) -> bool:
+    return not (file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file)
+
+
+def is_optimizer(value: Any) -> bool:
+    kind = type(value)
+    return hasattr(kind, "init") and hasattr(kind, "update")
+
+
+def plain_number(value: Any) -> Any:
+    """A number, a boolean or a short list of them, as JSON takes it. None for all else."""
+    if type(value) in (bool, int, float):
+        return value
+    if isinstance(value, tuple | list) and 0 < len(value) <= _MAX_LISTED:
+        found = [None if isinstance(x, tuple | list) else plain_number(x) for x in value]
+        return None if None in found else found
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.shape:
+        if jax.numpy.issubdtype(value.dtype, np.floating):
+            return float(str(np.asarray(value)[()]))  # 0.1, and not 0.10000000149
+        return value.item() if getattr(value.dtype, "kind", "") in ("b", "i", "u") else None
+    return None
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    found, code = {}, getattr(function, "__code__", None)
+    for name, cell in (
+        zip(code.co_freevars, function.__closure__ or (), strict=True) if code else ()
+    ):
+        with contextlib.suppress(ValueError):  # an empty one
+            found[name] = cell.cell_contents
+    return found
+
+
+def fixed_arguments(function: Any) -> dict[str, Any]:
+    """A function's defaults, what a `partial` has fixed, and a method's `self`."""
+    if isinstance(function, functools.partial):
+        by_position = inspect.signature(function.func).bind_partial(*function.args).arguments
+        return fixed_arguments(function.func) | by_position | function.keywords
+    parameters = inspect.signature(function).parameters.values()
+    found = {one.name: one.default for one in parameters if one.default is not one.empty}
+    is_plain = inspect.isfunction(function)
+    return found if is_plain else found | {"self": getattr(function, "__self__", function)}
+
+
+def _is_a_function(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_OPTIMIZED) and _GENERATED not in code.co_qualname
+
+
+@functools.lru_cache(1024)
+def _chains(code: CodeType) -> list[tuple[bool, Chain]]:
+    """What the code loads, and whether each is a global. A name that it assigns is left out."""
+    steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    assigned = {one.argval for one in steps if one.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    found: dict[tuple[bool, Chain], None] = {}
+    for i, one in enumerate(steps):
+        if one.opname in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in one.opname:
+            *others, last = one.argval if isinstance(one.argval, tuple) else (one.argval,)
+            for chain in (*((name, ()) for name in others), (last, _links(steps[i + 1 : i + 9]))):
+                if chain[0] not in assigned:
+                    found[one.opname == "LOAD_GLOBAL", chain] = None
+    return list(found)
+
+
+def _links(steps: list[dis.Instruction]) -> tuple[tuple[bool, Any], ...]:
+    """The attributes and the constant items that these instructions begin by taking."""
+    match steps:
+        case [first, *rest] if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            return (True, first.argval), *_links(rest)
+        case [first, second, *rest] if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            is_item = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+            if is_item and isinstance(first.argval, str | int):
+                return (False, first.argval), *_links(rest)
+    return ()
+
+
+def _follow(value: Any, chain: Chain) -> tuple[str, Any]:
+    name, links = chain
+    for is_attribute, key in links:
+        if is_optimizer(value) or plain_number(value) is not None:
+            break
+        if isinstance(value, ModuleType) and not is_users(vars(value).get("__file__") or "<frozen"):
+            return name, None
+        if hasattr(type(value), "shape"):  # a look at an array would be traced
+            return name, None
+        if is_attribute:
+            value = getattr(value, key, None)
+        else:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        name += f".{key}"
+    return name, value

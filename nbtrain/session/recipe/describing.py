@@ -1,0 +1,139 @@
+"""A recipe's keys, from a traced step, its model, its optimizer and its data."""
+
+import contextlib
+import functools
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from nbtrain.engine import digests
+from nbtrain.engine.data.feed import Feed
+from nbtrain.engine.data.spec import BatchSpec
+from nbtrain.engine.execute.program import ChunkProgram
+from nbtrain.engine.live import LiveState
+from nbtrain.engine.models import optimizer_parts
+from nbtrain.engine.models.layers import Layers
+from nbtrain.engine.step import objective
+from nbtrain.engine.step.forward import Forward
+from nbtrain.engine.step.steps import Fixed, Step, StepInput
+from nbtrain.session.recipe import sources
+from nbtrain.tracking.format import recipe as recipes
+from nbtrain.tracking.format.recipe import Recipe
+
+_PACKAGES = ("nbtrain", "jax", "jaxlib", "flax", "optax", "numpy")
+_MAX_KEY_LENGTH, _MAX_OTHER_KEYS = 200, 200
+
+
+def forward_at(step: Step, live: LiveState, spec: BatchSpec, stored: dict[str, Any]) -> Forward:
+    """The user's function, traced for the batch's arrays in the shapes that they once had."""
+    rows = next(shape[0] for _, shape in stored.values() if shape)
+    names = spec.describe()
+    own = [
+        stored.get(name, (dtype, shape and (rows, *shape[1:])))
+        for name, dtype, shape in zip(names, spec.dtypes, spec.shapes, strict=True)
+    ]
+    batch = spec.treedef.unflatten(jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in own)
+    state = live.value
+    given = StepInput(batch, state.key, np.int32(0), 0, fixed=Fixed.of(state))
+    with jax.set_mesh(live.mesh.jax_mesh):
+        return step.forward(state.graph, state.graph.structs, given.of_a_part(batch, 0))
+
+
+def of_the_step(
+    step: Step, live: LiveState, forward: Forward, program: ChunkProgram | None = None
+) -> Recipe:
+    """The optimizer, the model, the globals, the digests and the code."""
+    graph, code = live.value.graph, forward.code
+    with jax.set_mesh(live.mesh.jax_mesh):
+        layers: Layers = graph.train_call(Layers, graph.structs)[0]
+    known = len(code.functions)
+    values = _optimizers(live, layers, forward)
+    has_own_update = forward.has_own_rules or len(code.functions) > known or not step.needs_loss
+    sizes = {i: graph.structs[i].size for i in (*graph.params, *graph.trainable)}
+    values["model.parameters"] = sum(sizes.values())
+    values["model.trainable"] = sum(sizes[i] for i in graph.trainable)
+    model = layers.found | forward.linen_layers
+    values |= _limited({k + "'" * (k in values or k == "model.init"): x for k, x in model.items()})
+    numbers = list(code.numbers.items())[:_MAX_OTHER_KEYS]
+    values |= {f"globals.{name}"[:_MAX_KEY_LENGTH]: number for name, number in numbers}
+    values["objective"], arrays = forward.objective(graph.names, of_the_loss=step.needs_loss)
+    if arrays:
+        values["constants"] = digests.of_all(sorted(map(_digest_of, arrays)))
+    if has_own_update and program is not None:
+        values["update"] = _update_of(program)
+    found = sources.of(function for _, function in code.functions)
+    return Recipe(values, found, forward.batch, _versions(code.packages))
+
+
+def of_the_data(feed: Feed, spec: BatchSpec) -> dict[str, Any]:
+    settings, length = feed.identity
+    values: dict[str, Any] = {"data": type(feed.data).__name__, "data.batch_size": spec.rows}
+    if settings is not None:
+        own = {k: x for k, x in settings.items() if k != "seed" or settings["shuffle"]}
+        values |= {f"data.{name}": value for name, value in own.items()}
+        values["data.digest"] = feed.digest
+    else:
+        values |= {} if length is None else {"data.batches": length}
+        if (sampler := getattr(feed.data, "sampler", None)) is not None:
+            values["data.sampler"] = type(sampler).__name__
+    for path, leaf in jax.tree_util.tree_leaves_with_path(spec.batch())[:_MAX_OTHER_KEYS]:
+        name = ".".join(["data.columns", *(jax.tree_util.keystr((k,), simple=True) for k in path)])
+        values[name[:_MAX_KEY_LENGTH]] = f"{leaf.dtype}{list(leaf.shape[1:])}"
+    return values
+
+
+def first_weights(live: LiveState) -> str:
+    """A digest of the weights, whatever their names."""
+    state = live.value
+    return digests.of_all(sorted(digests.of_array(state.leaves[i]) for i in state.graph.weights))
+
+
+def _optimizers(live: LiveState, layers: Layers, forward: Forward) -> dict[str, Any]:
+    """The Trainer's, or under `from_step` those that the model holds or the function names."""
+    found = layers.optimizers | forward.code.optimizers
+    if live.adapter.optimizer is not None:
+        found = {"": live.adapter.optimizer_spec().tx}
+    values: dict[str, Any] = {}
+    for name, tx in found.items():
+        path = "optimizer" if len(found) == 1 else f"optimizer.{name}"
+        values |= optimizer_parts.describe(tx, path, forward.code)
+    return dict(list(values.items())[:_MAX_OTHER_KEYS])
+
+
+def _update_of(program: ChunkProgram) -> str:
+    """A digest of the whole step, for the user's code that the objective does not show."""
+    jaxpr, count = program.step.jaxpr, len(program.written)
+    inputs = list(map(str, range(len(jaxpr.in_avals))))
+    outputs = [str(i) if i < count else None for i in range(len(jaxpr.out_avals))]
+    return objective.digest(jaxpr, inputs, outputs, with_optimizer=True).text
+
+
+def _limited(model: dict[str, Any]) -> dict[str, Any]:
+    pairs = [(key[:_MAX_KEY_LENGTH], value) for key, value in recipes.fold(model).items()]
+    rest = pairs[recipes.MAX_KEYS :]
+    return dict(pairs[: recipes.MAX_KEYS]) | ({"model.rest": digests.of_all(rest)} if rest else {})
+
+
+def _digest_of(array: Any) -> str:
+    if isinstance(array, jax.Ref):
+        return "a mutable array"
+    return digests.of_array(array if isinstance(array, jax.Array) else np.asarray(array))
+
+
+def _versions(others: Iterable[str]) -> dict[str, str]:
+    names = sorted({*_PACKAGES, *others} - sys.stdlib_module_names)
+    found = {name: version for name in names if (version := _version(name))}
+    return {"python": platform.python_version()} | found
+
+
+@functools.cache
+def _version(package: str) -> str:
+    with contextlib.suppress(ImportError, ValueError):
+        own = getattr(sys.modules.get(package), "__version__", None)
+        return str(own or importlib.metadata.version(package))
+    return ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -59,7 +59,9 @@ def large_data(rounds: int) -> list[float]:
 
     @contextlib.contextmanager
     def timed(owner: Any, name: str) -> Iterator[None]:
-        def call(*arguments: Any, real: Callable[..., Any] = getattr(owner, name)) -> Any:
+        real = getattr(owner, name)
+
+        def call(*arguments: Any) -> Any:
             began = time.perf_counter()
             result = real(*arguments)
             spent.append(time.perf_counter() - began)

@@ -81,6 +81,11 @@ def losses(trainer):
     return trainer.run.history("loss")["loss"].tolist()
 
 
+def changes(run):
+    """The rows of `run.changes()`, without those of the recipe."""
+    return [row for row in run.changes().values.tolist() if not row[1].startswith("recipe.")]
+
+
 def updates(trainer):
     return float(trainer.model.w[...])
 

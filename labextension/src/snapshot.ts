@@ -17,6 +17,8 @@ export interface Progress {
   examples_per_second: number | null;
   flops_per_second: number | null;
   peak_flops: number | null;
+  /** For training, under `max_time`. */
+  seconds_left: number | null;
   seconds: number;
   device_seconds: number;
   data_seconds: number;

@@ -1,5 +1,6 @@
 """From the arguments of `Trainer` to the parts of a session. Each part checks its own."""
 
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from nbtrain.engine.batch_nodes import ColumnOrders
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import MeshConfig, no_context_mesh
 from nbtrain.engine.models import kinds
-from nbtrain.engine.models.adapter import ModelAdapter
+from nbtrain.engine.models.adapter import ModelAdapter, Shadows
 from nbtrain.engine.step import probes
 from nbtrain.engine.step.steps import CustomStep, EvalStep, Step, Steps, TrainStep, UserFunction
 from nbtrain.session.resume import Resumable, RunSpec, find_resumable
@@ -43,16 +44,16 @@ def steps(
     fn: Any,
     eval_fn: Any,
     trainable: Any,
-    accumulate: Any,
+    accumulate: int | None,
     watch: list[str],
     state: Any,
 ) -> Steps:
-    microbatches, has_state = check_int("accumulate", accumulate), state is not None
+    microbatches, has_state = accumulate or 1, state is not None
     extra = tuple(probe for name, probe in probes.WATCHED.items() if name in watch)
     if optimizer is not CUSTOM_STEP:
         function = UserFunction(fn, "loss_fn", has_state)
         train: Step = TrainStep(function, microbatches, extra_probes=extra)
-    elif microbatches > 1 or trainable is not nnx.Param or "grad_norm" in watch:
+    elif accumulate != 1 or trainable is not nnx.Param or "grad_norm" in watch:
         raise ValueError(
             'With from_step the gradient is yours, so accumulate, trainable and watch="grad_norm" '
             "do not apply. Do these in step_fn."
@@ -61,6 +62,26 @@ def steps(
         train = CustomStep(UserFunction(fn, "step_fn"), extra_probes=extra)
     scoring = train.function if eval_fn is None else UserFunction(eval_fn, "eval_fn", has_state)
     return Steps(train, EvalStep(scoring))
+
+
+def parts(accumulate: Any) -> int | None:
+    """The number of microbatches, or None for "auto"."""
+    if isinstance(accumulate, str):
+        one_of("accumulate", accumulate, ("auto",))
+        return None
+    return check_int("accumulate", accumulate)
+
+
+def shadows(optimizer: Any, masters: Any, ema: Any, resumable: Resumable | None) -> Shadows:
+    one_of("master_weights", masters, (None, False, True))
+    if ema is not None and not (isinstance(ema, numbers.Real) and 0 < float(ema) < 1):
+        raise ValueError(f"ema must be a decay between 0 and 1, such as 0.999, not {ema!r:.60}.")
+    if optimizer is CUSTOM_STEP and masters:
+        raise ValueError("With from_step the update is yours, so master_weights does not apply.")
+    if masters is None:
+        stored = resumable and resumable.has_masters
+        masters = optimizer is not CUSTOM_STEP and stored is not False
+    return Shadows(masters, None if ema is None else float(ema))
 
 
 def find_run(spec: RunSpec, resume: Any, adapter: ModelAdapter) -> Resumable | None:
@@ -85,14 +106,16 @@ def live_state(
     mesh: MeshConfig,
     seed: int,
     warm_start: Any,
+    shadows: Shadows,
 ) -> LiveState:
     # The weights go to their places first, so that neither a warm start nor the optimizer's state
     # ever lies whole on one device.
     with no_context_mesh():
-        placed = LiveState(adapter, mesh)
+        LiveState(adapter, mesh)
         if warm_start is not None:
             load.warm_start(adapter, warm_start)
-            placed.pull()
+            LiveState(adapter, mesh)
+    adapter.shadows = shadows
     if optimizer is not CUSTOM_STEP:
         adapter = adapter.with_optimizer(optimizer, trainable, mesh)
     live = LiveState(adapter, mesh, seed)

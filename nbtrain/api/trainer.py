@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import datetime
 import functools
 import inspect
 import numbers
@@ -20,23 +21,21 @@ from nbtrain.api import building, fitting
 from nbtrain.api.event_stream import Events
 from nbtrain.api.run import Run
 from nbtrain.api.tracebacks import public
-from nbtrain.checkpoints import safetensors_file, weights
 from nbtrain.checkpoints.settings import Settings
-from nbtrain.engine import hosts
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.position import open_feed
 from nbtrain.engine.execute import evaluation, inspection
-from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.inspection import DryRun
 from nbtrain.engine.step import steps
 from nbtrain.events import Evaluation
 from nbtrain.fit import loop
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import Callback
-from nbtrain.fit.options import TrainerOptions
+from nbtrain.fit.options import TrainerOptions, skips
 from nbtrain.replay import forking, inheriting
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import rereading
+from nbtrain.session import exporting
 from nbtrain.session.advice import name_of
 from nbtrain.session.resume import RunSpec
 from nbtrain.session.session import Session
@@ -76,6 +75,11 @@ class Trainer:
             one `"data"` axis.
         fsdp: Shard the weights and the optimizer's state over the replicas.
         accumulate: Split each replica's rows into at most this many parts, for one update.
+            `"auto"` takes the fewest that fit a device's memory, and a resume keeps that number.
+        master_weights: Whether trainable 16-bit weights get a float32 copy and float32 optimizer
+            state, and float16 a loss scale. None is on for a new run, and as stored for a resume.
+        ema: The decay of an average of the trainable weights, such as 0.999. Evaluation, `predict`,
+            `eval_model`, `export` and `load` then use the average.
         watch: `"grad_norm"` at each step; `"layers"`, each parameter's gradient, update and weight
             norm at each step; `"weights"` as histograms whenever tensors are stored.
         seed: Fixes `key` and `rngs`.
@@ -101,24 +105,27 @@ class Trainer:
         trainable: Any = nnx.Param,
         mesh: jax.sharding.Mesh | None = None,
         fsdp: bool = False,
-        accumulate: int = 1,
+        accumulate: int | Literal["auto"] = 1,
         watch: str | Iterable[str] = (),
         seed: int = 0,
         replicas_every: int = 1,
         state: Any = None,
+        master_weights: bool | None = None,
+        ema: float | None = None,
     ) -> None:
         adapter = building.adapter_for(model, optimizer, state)
-        watch = building.watched(watch)
-        pair = building.steps(optimizer, loss_fn, eval_fn, trainable, accumulate, watch, state)
+        watch, parts = building.watched(watch), building.parts(accumulate)
+        pair = building.steps(optimizer, loss_fn, eval_fn, trainable, parts, watch, state)
         every, seed = check_int("replicas_every", replicas_every), check_int("seed", seed, 0)
         spec = RunSpec(locations.root(dir), catalog.check_name(name), plain_config(config))
         resumable = building.find_run(spec, resume, adapter)
         devices = building.mesh_for(adapter, mesh, bool(fsdp))
         is_fresh = resumable is None or resumable.checkpoint is None
         start = warm_start if is_fresh else None
-        live = building.live_state(adapter, optimizer, trainable, devices, seed, start)
+        shadows = building.shadows(optimizer, master_weights, ema, resumable)
+        live = building.live_state(adapter, optimizer, trainable, devices, seed, start, shadows)
         options = TrainerOptions(pair, summarize, "weights" in watch, every, live.value.columns)
-        settings = Settings(live.value, seed, int(accumulate))
+        settings = Settings(live.value, seed, parts)
         self._session = Session(live, options, spec, settings, resumable)
         self._session.recipes.is_warm_start = start is not None
         building.notice_the_model(live.adapter, starts_afresh=is_fresh and warm_start is None)
@@ -130,7 +137,7 @@ class Trainer:
         For an `nnx.Module`, `step_fn(model, batch)` updates the model in place, with optimizers
         that are its attributes, and returns a dict of metrics. For a pytree such as a `TrainState`,
         `step_fn(state, batch)` returns `(new_state, metrics)`. `options` are those of `Trainer`,
-        apart from `trainable`, `accumulate`, `state` and `watch="grad_norm"`.
+        apart from `trainable`, `accumulate`, `master_weights`, `state` and `watch="grad_norm"`.
         """
         return cls(model, building.CUSTOM_STEP, step_fn, **options)
 
@@ -152,7 +159,8 @@ class Trainer:
 
     @property
     def eval_model(self) -> Any:
-        """A lasting copy of the model as it is now; of an NNX model, in eval mode."""
+        """A lasting copy of the model as evaluation sees it now: with the average, if there is one,
+        and for an NNX model in eval mode."""
         return self._session.read("copy the model", lambda executor: executor.live.eval_copy())
 
     @property
@@ -206,6 +214,7 @@ class Trainer:
         skip: Iterable[int] | Literal["non-finite"] = default(()),
         background: bool = False,
         profile: tuple[int, int] | None = default(None),
+        max_time: float | datetime.timedelta | str | None = default(None),
     ) -> Run:
         """Train until the budget is met, and return the run.
 
@@ -237,6 +246,8 @@ class Trainer:
                 not finite. Such a step reads its batch and records its metrics, with no update.
             background: Return once the functions are traced, and train on a thread. See `wait`.
             profile: The first and the last step of a profiler trace, kept in the run's folder.
+            max_time: Seconds, or a text such as `"8h30m"`, from this call. The fit stops early
+                enough for its last save and upload. It may stand in the place of a budget.
         """
         args = FitArgs.of(
             data=data,
@@ -257,6 +268,7 @@ class Trainer:
             skip=skip,
             background=background,
             profile=profile,
+            max_time=max_time,
         )
         self._start(args)
         return self.run
@@ -302,12 +314,9 @@ class Trainer:
         )
 
     @public
-    def dry_run(self, data: Any) -> DryRun:
-        """Compile the program that `fit` would run on `data`, and report what it costs."""
-        executor, train = self._session.executor(), self._session.options.steps.train
-        return self._session.at_a_batch(
-            "dry_run", data, lambda x: inspection.dry_run(executor, train, x)
-        )
+    def dry_run(self, data: Any, *, skip: Iterable[int] | Literal["non-finite"] = ()) -> DryRun:
+        """Compile the program that `fit` would run with these arguments, and report its cost."""
+        return self._session.dry_run(data, guard=skips(skip)[1])
 
     @public
     def restore(self, which: Literal["last", "best"] | int = "last") -> None:
@@ -398,23 +407,19 @@ class Trainer:
         return self._session.save()
 
     @public
-    def export(self, path: str | os.PathLike[str], *, only: Any = None) -> Path | str:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        only: Any = None,
+        convert: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    ) -> Path | str:
         """Write the weights, or those that the filter `only` picks, to a safetensors file.
 
-        `path` may be an fsspec URL, which is then returned as a string.
+        `convert` turns their `{name: numpy array}` into the file's, as for merging a LoRA into its
+        publisher's names. `path` may be an fsspec URL, which is then returned as a string.
         """
-
-        def read(executor: Executor) -> tuple[dict[str, Any], int]:
-            return weights.on_the_host(executor.live, only), executor.live.value.counts.step
-
-        arrays, step = self._session.read("export", read)
-
-        def write() -> None:
-            with locations.writing(path) as draft:
-                safetensors_file.write(draft, arrays, step, self._session.handle.config())
-
-        hosts.from_first(write)
-        return locations.as_given(path)
+        return exporting.export(self._session, path, only, convert)
 
     def stop(self) -> None:
         """End the running fit: at this step from a callback, else after the running chunk."""

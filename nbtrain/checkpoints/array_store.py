@@ -44,7 +44,7 @@ def read(folder: Path, wanted: dict[str, tuple[dict[str, Any], Any]]) -> dict[st
         if all(entry["shape"])
     }
     tree: dict[str, Any] = {}
-    for names in _groups({_key(name): entry for name, (entry, _) in wanted.items()}):
+    for names in groups({_key(name): entry["shape"] for name, (entry, _) in wanted.items()}):
         some = {name: hows[name] for name in names if name in hows}
         args = ocp.args.PyTreeRestore(dict.fromkeys(some, 0), some, partial_restore=True)
         tree |= ocp.PyTreeCheckpointHandler().restore(epath.Path(folder), args=args) if some else {}
@@ -58,15 +58,15 @@ def read(folder: Path, wanted: dict[str, tuple[dict[str, Any], Any]]) -> dict[st
     return found
 
 
-def _groups(entries: dict[str, dict[str, Any]]) -> Iterator[list[str]]:
+def groups(shapes: dict[str, Any]) -> Iterator[list[str]]:
     """The names in small groups, since Orbax holds a few copies of all that it reads at once."""
     group, size = list[str](), 0
-    for name, entry in entries.items():
-        if group and size + math.prod(entry["shape"]) > _READ_ELEMENTS * jax.process_count():
+    for name, shape in shapes.items():
+        if group and size + math.prod(shape) > _READ_ELEMENTS * jax.process_count():
             yield group
             group, size = [], 0
         group.append(name)
-        size += math.prod(entry["shape"])
+        size += math.prod(shape)
     yield group
 
 

@@ -8,8 +8,9 @@ import jax
 
 from nbtrain.checkpoints import array_store, weights
 from nbtrain.checkpoints.directory import DamagedError
-from nbtrain.engine import errors, hosts
+from nbtrain.engine import digests, errors, hosts
 from nbtrain.engine.mesh import is_key, no_context_mesh, put, retyped
+from nbtrain.engine.models import shadows
 from nbtrain.engine.state import (
     Best,
     Counts,
@@ -33,17 +34,19 @@ class MismatchError(ValueError):
     shapes: dict[str, tuple[int, ...]]
 
 
-def split(state: TrainState) -> tuple[dict[str, Any], dict[str, Any], Metadata]:
+def split(
+    state: TrainState, *, with_digests: bool = False
+) -> tuple[dict[str, Any], dict[str, Any], Metadata]:
     """The checkpoint's own arrays, the parameters that no step changes, and the metadata."""
     graph, position = state.graph, state.position
-    changing = {*graph.differentiated, *state.written}
-    frozen = {graph.names[i] for i in graph.params if i not in changing and graph.structs[i].size}
+    frozen = {graph.names[i] for i in state.frozen()}
     arrays = state.arrays() | {_SUMS + name: x for name, x in state.sums.tensors.items()}
     own = {graph.names[i] for i in graph.weights}
     weak = {name for name, x in zip(graph.names, graph.structs, strict=True) if x.weak_type}
 
     def entry(name: str, x: Any, frozen: bool) -> dict[str, Any]:
         found = {"shape": x.shape, "dtype": str(x.dtype), "weight": name in own, "frozen": frozen}
+        found |= {"digest": digests.of_array(x)} if frozen and with_digests else {}
         return found | {"weak": True} if name in weak else found
 
     metadata = Metadata(
@@ -90,10 +93,30 @@ def position_of(fields: dict[str, Any] | None) -> DataPosition | None:
     return DataPosition._make([*map(fields.get, _POSITION), True])
 
 
-def read_state(path: Path, metadata: Metadata, like: TrainState) -> TrainState:
+def unchanged(entries: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
+    """Those of the arrays that a checkpoint has too, by its digests. They need not be read."""
+    return {
+        name: x
+        for name, x in arrays.items()
+        if isinstance(x, jax.Array) and not x.is_deleted() and "digest" in entries.get(name, ())
+        if (str(x.dtype), x.shape) == (entries[name]["dtype"], tuple(entries[name]["shape"]))
+        if digests.of_array(x) == entries[name]["digest"]
+    }
+
+
+def wanted_of(metadata: Metadata, like: TrainState) -> dict[str, Any]:
+    """The stored arrays that a state like this one has, each with its sharding or None."""
+    placed = shardings(like)
+    return {k: placed.get(k) for k in metadata.arrays if k in placed or k.startswith(_SUMS)}
+
+
+def read_state(
+    path: Path, metadata: Metadata, like: TrainState, at_hand: dict[str, Any]
+) -> TrainState:
     """A checkpoint as a state with the graph, the shardings and the key of `like`."""
     placed = shardings(like)
-    found = read_arrays(path, metadata, dict.fromkeys(metadata.arrays) | placed)
+    wanted = {k: sharding for k, sharding in wanted_of(metadata, like).items() if k not in at_hand}
+    found = read_arrays(path, metadata, wanted) | {k: x for k, x in at_hand.items() if k in placed}
     evaluated = {name: placed[name] for name in metadata.evaluated if name in placed}
     state = join(found, metadata, like)
     return state._replace(evaluated=read_arrays(path, metadata, evaluated, evaluated=True))
@@ -107,7 +130,9 @@ def join(arrays: dict[str, Any], metadata: Metadata, like: TrainState) -> TrainS
     """The inverse of `split`, for arrays that are in place. Random keys come as their data."""
     found, best = dict(arrays), metadata.best
     for name, old in zip(like.graph.names, like.graph.structs, strict=True):
-        if is_key(old) and not is_key(found[name]):
+        if name not in found:
+            found[name] = shadows.fresh(name, found, old.sharding)
+        elif is_key(old) and not is_key(found[name]):
             with no_context_mesh():
                 keys = jax.random.wrap_key_data(found[name], impl=_key_impl(old))
             found[name] = put(keys, old.sharding)
@@ -161,8 +186,10 @@ def read_arrays(
 
 def check_fits(where: object, entries: dict[str, Any], like: TrainState) -> None:
     graph = like.graph
-    stored = {k: tuple(entry["shape"]) for k, entry in entries.items() if not k.startswith(_SUMS)}
-    problems = weights.mismatches({name: x.shape for name, x in like.arrays().items()}, stored)
+    own = (name for name in entries if not (name.startswith(_SUMS) or shadows.is_shadow(name)))
+    stored = {name: tuple(entries[name]["shape"]) for name in own}
+    shapes = {graph.names[i]: graph.structs[i].shape for i in range(graph.count)}
+    problems = weights.mismatches(shapes, stored)
     for i in graph.trainable:
         name, dtype = graph.names[i], str(graph.structs[i].dtype)
         if name in stored and entries[name]["dtype"] != dtype:

@@ -220,7 +220,11 @@ class CheckpointDirectory:
             elif step in found:
                 self._folder.remove(f"state/{name}")
 
-    def keep_only(self, choose: Callable[[list[int]], Iterable[int]]) -> None:
+    def keep_only(
+        self,
+        choose: Callable[[list[int]], Iterable[int]],
+        retire: Callable[[Stored], None] = lambda stored: None,
+    ) -> None:
         """Remove all but the checkpoints that `choose` picks from the steps, in order."""
         found, unreadable = self.survey()
         kept = set(choose(list(found)))
@@ -231,6 +235,7 @@ class CheckpointDirectory:
             if step in self._damaged:
                 self._set_aside(step)
             else:
+                retire(found[step])
                 self._folder.remove(f"state/{found[step].name}")
         names = self._folder.listing("state")
         needed = {found[step].metadata.frozen for step in kept & found.keys()}

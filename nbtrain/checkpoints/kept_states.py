@@ -6,6 +6,7 @@ fit. docs/run-format.md specifies them.
 
 import contextlib
 import dataclasses
+import os
 import re
 import shutil
 import tempfile
@@ -20,11 +21,15 @@ import numpy as np
 
 from nbtrain._files import replacing
 from nbtrain.checkpoints import array_store, contents
+from nbtrain.checkpoints.parking import is_large
 from nbtrain.checkpoints.parts import has_own_copies
-from nbtrain.engine import digests, hosts
-from nbtrain.engine.mesh import put
+from nbtrain.checkpoints.retired import RetiredCheckpoints
+from nbtrain.engine import hosts
+from nbtrain.engine.mesh import no_context_mesh, put
+from nbtrain.engine.models.shadows import is_shadow
 from nbtrain.engine.state import TrainState
 from nbtrain.tracking.format import metadata as metadatas
+from nbtrain.tracking.manage import replay_cache
 from nbtrain.tracking.storage.folder import Folder
 
 MAX_BYTES = 256 * 2**20
@@ -72,20 +77,26 @@ class KeptStates:
 
     @property
     def _folder(self) -> Path:
-        return self._run.local / "replay"  # which moves when the run is renamed
+        return self._run.local / replay_cache.FOLDER  # which moves when the run is renamed
 
     def __iter__(self) -> Iterator[Kept]:
         return iter(sorted(self._sizes))
 
-    def add(self, kept: Kept, state: TrainState, *, lasting: bool) -> None:
-        """Keep a state, unless there is no room for it, or its weights are not finite."""
+    def add(self, kept: Kept, state: TrainState, *, lasting: bool) -> bool:
+        """Keep a state, unless there is no room for it, or its weights are not finite.
+
+        A run's start is kept at any size that the disk's budget has room for.
+        """
         self.remove(kept)
-        if not self._make_room(kept, nbytes := size(state)):
-            return
-        arrays, metadata = _split(state)
-        left_out = (k for k in metadata.arrays if k not in arrays)
-        for name, array in ((k, state.arrays()[k]) for k in left_out):
-            metadata.arrays[name]["digest"] = digests.of_array(array)
+        is_start = lasting and not kept.step
+        if not (is_start or self._make_room(kept, size(state))):
+            return False
+        arrays, metadata = _split(state, with_digests=True)
+        if is_start and size(state) > _FROZEN_BYTES:
+            arrays, metadata = _without_what_starts_afresh(arrays, metadata)
+        nbytes = sum(x.size * x.dtype.itemsize for x in arrays.values())
+        if lasting and not hosts.from_first(lambda: self._is_within_the_budget(nbytes)):
+            return False
         weights = {state.graph.names[i] for i in state.graph.trainable}
         if hosts.several():  # each takes part in the gathering, also if its own writing fails
             arrays = {k: hosts.to_numpy(_storable(x)) for k, x in arrays.items()}
@@ -98,6 +109,7 @@ class KeptStates:
                         raise FloatingPointError
                     archive.writestr(str(number), array.reshape(-1).view(np.uint8).data)
             self._sizes[kept] = nbytes
+        return kept in self._sizes
 
     def read(self, kept: Kept, like: TrainState, find_frozen: FindFrozen) -> TrainState:
         """Read a state. One unlike `like` raises `MismatchError`, and a damaged one `OSError`."""
@@ -106,21 +118,28 @@ class KeptStates:
             contents.check_fits(kept.name, metadata.arrays, like)
         left_out = {k: x.get("digest") for k, x in metadata.arrays.items() if x["frozen"]}
         found = find_frozen(left_out, placed)
-        found |= self.arrays(kept, dict.fromkeys(metadata.arrays) | placed)
+        found |= self.arrays(kept, contents.wanted_of(metadata, like))
         return contents.join(found, metadata, like)
 
     def arrays(self, kept: Kept, wanted: dict[str, Any]) -> dict[str, Any]:
         """The wanted arrays that a state holds, each in its sharding or else as numpy."""
         found = {}
         with self._archive(kept) as (archive, metadata):
-            stored = (name for name, entry in metadata.arrays.items() if not entry["frozen"])
-            for number, name in ((i, k) for i, k in enumerate(stored) if k in wanted):
-                array = _array(archive.read(str(number)), metadata.arrays[name])
+            own = {name: entry for name, entry in metadata.arrays.items() if not entry["frozen"]}
+            numbers = {k: i for i, k in enumerate(k for k in own if not own[k].get("zeros"))}
+            for name in (name for name in own if name in wanted):
+                data = archive.read(str(numbers[name])) if name in numbers else None
+                array = _array(data, own[name])
                 found[name] = array if wanted[name] is None else put(array, wanted[name])
         return found
 
     def inherit(self, parent: "KeptStates", step: int, *, lasting: bool) -> None:
+        RetiredCheckpoints(self._run).inherit(
+            RetiredCheckpoints(parent._run), step if lasting else 0
+        )
         for kept in (one for one in parent if one.step < step):
+            if lasting and kept not in parent._temporary and self._link(parent, kept):
+                continue
             with (
                 contextlib.suppress(OSError),
                 parent._reading(kept) as source,
@@ -128,6 +147,13 @@ class KeptStates:
             ):
                 shutil.copyfileobj(source, target)
                 self._sizes[kept] = parent._sizes[kept]
+
+    def _link(self, parent: "KeptStates", kept: Kept) -> bool:
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            os.link(parent._folder / kept.name, self._folder / kept.name)
+            self._sizes[kept] = parent._sizes[kept]
+        return kept in self._sizes
 
     def remove(self, kept: Kept) -> None:
         if self._sizes.pop(kept, None) is None:
@@ -148,11 +174,19 @@ class KeptStates:
         except (zipfile.BadZipFile, KeyError, EOFError) as error:
             raise OSError(f"{kept.name} is damaged.") from error
 
+    def _is_within_the_budget(self, nbytes: int) -> bool:
+        try:
+            wanted = replay_cache.size_of(self._folder) + nbytes
+            return replay_cache.room_for(self._run.local, wanted) >= wanted
+        except OSError:
+            return False
+
     def _make_room(self, new: Kept, nbytes: int) -> bool:
         """Remove the states whose neighbours are nearest, so that the rest stay evenly spread."""
         while nbytes <= (room := MAX_BYTES * self._share):
             others = [*self, new]
-            is_full = sum(self._sizes.values()) + nbytes > room or len(others) > _MAX_STATES
+            held = sum(own for one, own in self._sizes.items() if one.step or own <= room / 2)
+            is_full = held + nbytes > room or len(others) > _MAX_STATES
             if not is_full and sum(not one.first for one in others) <= _SPREAD_STATES:
                 return True
             triples = zip(others, others[1:], others[2:], strict=False)
@@ -181,20 +215,40 @@ class KeptStates:
         return contextlib.nullcontext(self._temporary[kept])
 
 
-def _split(state: TrainState) -> tuple[dict[str, Any], metadatas.Metadata]:
+def _split(
+    state: TrainState, *, with_digests: bool = False
+) -> tuple[dict[str, Any], metadatas.Metadata]:
     """The arrays that are stored, in the metadata's order."""
-    arrays, frozen, metadata = contents.split(state._replace(evaluated={}, best=None))
-    if sum(x.nbytes for x in frozen.values()) <= _FROZEN_BYTES:
+    bare = state._replace(evaluated={}, best=None)
+    arrays, frozen, metadata = contents.split(bare, with_digests=with_digests)
+    if sum(x.size * x.dtype.itemsize for x in frozen.values()) <= _FROZEN_BYTES:
         entries = {k: entry | {"frozen": False} for k, entry in metadata.arrays.items()}
         arrays, metadata = arrays | frozen, dataclasses.replace(metadata, arrays=entries)
     return {name: arrays[name] for name in metadata.arrays if name in arrays}, metadata
+
+
+@no_context_mesh()
+def _without_what_starts_afresh(
+    arrays: dict[str, Any], metadata: metadatas.Metadata
+) -> tuple[dict[str, Any], metadatas.Metadata]:
+    """A first state without its shadows and its optimizer's zeros, which are most of it."""
+    zeros = {k for k, x in arrays.items() if ".opt_state." in k and is_large(x) and not x.any()}
+    entries = {
+        name: entry | {"zeros": True} if name in zeros else entry
+        for name, entry in metadata.arrays.items()
+        if not is_shadow(name)
+    }
+    own = {name: x for name, x in arrays.items() if name in entries and name not in zeros}
+    return own, dataclasses.replace(metadata, arrays=entries)
 
 
 def _storable(array: Any) -> Any:
     return array if isinstance(array.dtype, np.dtype) else array_store.storable(array)
 
 
-def _array(data: bytes, entry: dict[str, Any]) -> np.ndarray:
+def _array(data: bytes | None, entry: dict[str, Any]) -> np.ndarray:
+    if data is None:
+        return np.zeros(entry["shape"], jnp.dtype(entry["dtype"]))
     if entry["dtype"].startswith("key"):
         return np.frombuffer(data, np.uint32).reshape(*entry["shape"], -1)
     return np.frombuffer(data, jnp.dtype(entry["dtype"])).reshape(entry["shape"])

@@ -1,7 +1,10 @@
 """When a run saves its state, what it keeps, and how it reads a state back."""
 
 import contextlib
+import errno
 import functools
+import math
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,17 +20,23 @@ from nbtrain.checkpoints.directory import CheckpointDirectory, RecoveryHint, Sto
 from nbtrain.checkpoints.goal import Goal
 from nbtrain.checkpoints.parts import has_own_copies
 from nbtrain.checkpoints.pending_save import PendingSave
+from nbtrain.checkpoints.retired import RetiredCheckpoints
 from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import hosts
 from nbtrain.engine.live import LiveState
+from nbtrain.engine.mesh import is_key
+from nbtrain.engine.models.shadows import is_shadow
 from nbtrain.engine.state import Best, TrainState
 from nbtrain.tracking.format.metadata import Metadata, checksums
+from nbtrain.tracking.manage import replay_cache
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.write.writer import RunWriter
 
 PERIOD = 600.0
 RETRY_PERIOD = 60.0
+_NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 KEEP = 3
+_ROOM_FOR_A_SAVE = 1.25  # times its arrays' bytes
 
 
 class SavePolicy(NamedTuple):
@@ -61,7 +70,7 @@ class CheckpointManager:
         self.failure: Exception | None = None  # of the last save, which is then still due
         self._folder, self._directory = folder, CheckpointDirectory(folder)
         self.settings, self._writer, self._policy = settings, RunWriter(), SavePolicy()
-        self._frozen = _Frozen()
+        self._frozen, self.retired = _Frozen(), RetiredCheckpoints(folder)
         self._best: Best | None = None  # of those that were saved
         self._pending: tuple[PendingSave, Best | None] | None = None
         self._saved: tuple[Any, float] = None, 0.0  # the last save's fingerprint, and its time
@@ -80,39 +89,37 @@ class CheckpointManager:
         notice("this run keeps all its checkpoints. To keep only the newest, fit with keep=.")
         return 0
 
-    def resume(self, live: LiveState, name: str) -> TrainState:
+    def resume(self, live: LiveState, name: str) -> parking.Held:
+        """Go to a checkpoint. Returns the state that was there before."""
+
         def hint(step: int, later: list[int]) -> str:
             lines = "".join(f"\n  {self._directory.line_to_set_aside(one)}" for one in later)
             return f"To go on from it, rename or delete that folder, and resume again:{lines}"
 
         return self._read(live, name, hint, best=False)
 
-    def restore(self, live: LiveState, which: object) -> TrainState:
+    def restore(self, live: LiveState, which: object) -> None:
         def hint(step: int, later: list[int]) -> str:
             return f"To go back to it, run: trainer.restore({step})"
 
         name = hosts.from_first(lambda: self._directory.choose(which).name)
         self.share()
-        return self._read(live, name, hint, best=which == "best")
+        self._read(live, name, hint, best=which == "best")
 
     def holds(self, state: TrainState) -> bool:
         """Whether the checkpoint that was last saved or read has this state's arrays."""
         return self._saved[0] is not None and self._saved[0][0] == state.revision
-
-    def arrays(self, stored: Stored, wanted: dict[str, Any]) -> dict[str, Any]:
-        """Some of a checkpoint's arrays, in the shardings that `wanted` has for their names."""
-        with self._at_hand(lambda: fetch(self._folder, "state/", stored)):
-            return contents.read_arrays(self._directory.path(stored.name), stored.metadata, wanted)
 
     def stored(self) -> list[Stored]:
         self.wait()
         self.share()
         return list(self._directory.survey()[0].values())
 
-    def peek(self, stored: Stored, like: TrainState) -> TrainState:
-        """Read a checkpoint as it is, and stay where the run is."""
+    @contextlib.contextmanager
+    def opened(self, stored: Stored) -> Iterator[Path]:
+        """A checkpoint's verified folder, to read from. The run stays where it is."""
         with self._at_hand(lambda: fetch(self._folder, "state/", stored)):
-            return contents.read_state(self._directory.path(stored.name), stored.metadata, like)
+            yield self._directory.path(stored.name)
 
     def share(self) -> None:
         """Let every process read what the first has recorded and saved."""
@@ -175,7 +182,7 @@ class CheckpointManager:
         self.wait()
         directory, step, best = self._directory, state.counts.step, self.kept_best(state)
         self._saved = _fingerprint(state), time.monotonic()
-        arrays, frozen, metadata = contents.split(state._replace(best=best))
+        arrays, frozen, metadata = contents.split(state._replace(best=best), with_digests=True)
 
         def new_frozen_name() -> str | None:
             directory.sweep()
@@ -189,6 +196,8 @@ class CheckpointManager:
         metadata = contents.with_every_host(metadata, state.position)
         metadata = replace(metadata, frozen=self._frozen.name, settings=self.settings.to_store())
         drafts = ({directory.draft(name): frozen} if name else {}) | {directory.draft(step): arrays}
+        size = sum(x.nbytes for own in drafts.values() for x in own.values() if not is_key(x))
+        replay_cache.give_way(self._folder.local, _ROOM_FOR_A_SAVE * size)
         commit = functools.partial(self._commit, metadata, self._frozen, bool(name))
         self._pending = PendingSave(self._folder, drafts, commit), best
         return None if wait and not self.wait() else directory.path(step)
@@ -218,6 +227,8 @@ class CheckpointManager:
             else:
                 self._frozen = _Frozen()
                 self._directory.new_drafts()
+                if any(text in orbax_internals.reason(self.failure) for text in _NO_ROOM):
+                    replay_cache.give_way(self._folder.local, math.inf)
             if hosts.is_first():
                 self._directory.sweep()
         self._warn(self.failure if warns else None)
@@ -234,30 +245,42 @@ class CheckpointManager:
         directory.commit(step, replace(metadata, checksums=own, frozen_checksums=frozen.checksums))
         if self._writer.rewound_to is None:  # else the later ones can still be restored
             best = [metadata.best["step"]] if metadata.best else []
+            keep, retired = self._policy.keep or 0, list[Stored]()
+
+            def retire(stored: Stored) -> None:
+                if not hosts.several():  # a replay needs it in each process
+                    self.retired.add(stored)
+                    retired.append(stored)
+
             with contextlib.suppress(Exception):  # a store is out of reach: the next save prunes
-                directory.keep_only(lambda steps: steps[-(self._policy.keep or 0) :] + best)
+                directory.keep_only(lambda steps: steps[-keep:] + best, retire)
+            if retired:
+                self.retired.thin(step)
         self._writer.note_checkpoint(step)
 
-    def _read(self, live: LiveState, name: str, hint: RecoveryHint, *, best: bool) -> TrainState:
+    def _read(self, live: LiveState, name: str, hint: RecoveryHint, *, best: bool) -> parking.Held:
         directory, stored = self._directory, self._directory.stored(name)
         metadata = stored.metadata
         entries = metadata.arrays | (metadata.evaluated if best else {})
         contents.check_fits(self._folder.path(f"state/{name}"), entries, live.value)
+        at_hand = contents.unchanged(metadata.arrays, live.value.arrays())
+        shared = {i for i, name in enumerate(live.value.graph.names) if name in at_hand}
         with (
             self._at_hand(lambda: directory.fetch(stored, hint)),
             directory.offering(stored, hint),
-            parking.making_room(live),
+            parking.making_room(live, shared) as before,
         ):
-            state = contents.read_state(directory.path(name), metadata, live.value)
+            state = contents.read_state(directory.path(name), metadata, live.value, at_hand)
             state = self.settings.applied(metadata.settings, state)
-            pairs = state.arrays().items()
-            frozen = {k: weakref.ref(x) for k, x in pairs if metadata.arrays[k]["frozen"]}
-        if best:
-            edited = state.edited or bool(state.evaluated)
-            state = state.with_arrays(state.evaluated)._replace(evaluated={}, edited=edited)
+            own = {k: x for k, x in state.arrays().items() if not is_shadow(k)}
+            frozen = {k: weakref.ref(x) for k, x in own.items() if metadata.arrays[k]["frozen"]}
+            if best:
+                edited = state.edited or bool(state.evaluated)
+                state = state.with_arrays(state.evaluated)._replace(evaluated={}, edited=edited)
+            live.assign(state)
         self._frozen = _Frozen(metadata.frozen, frozen, metadata.frozen_checksums)
         self._best, self._saved, self.failure = state.best, (_fingerprint(state), 0.0), None
-        return state
+        return before
 
     @contextlib.contextmanager
     def _at_hand(self, bring: Callable[[], Path]) -> Iterator[None]:

@@ -42,7 +42,8 @@ def write(path: Path, arrays: dict[str, np.ndarray], step: int, config: dict[str
     checksums = json.dumps({name: _checksum(x) for name, x in arrays.items()})
     path.touch()
     mode = path.stat().st_mode  # safetensors would make it readable to its owner alone
-    metadata = {"nbtrain_format": str(FORMAT), "nbtrain_checksums": checksums}
+    # Transformers refuses a file whose metadata names no framework. The bytes are the same in all.
+    metadata = {"format": "pt", "nbtrain_format": str(FORMAT), "nbtrain_checksums": checksums}
     metadata |= {"nbtrain_step": str(step), "nbtrain_config": json.dumps(escape(config))}
     try:
         safetensors.numpy.save_file(arrays, path, metadata)

@@ -7,6 +7,7 @@ import numpy as np
 from nbtrain._checks import notice
 from nbtrain.engine import hosts
 from nbtrain.engine.mesh import put
+from nbtrain.engine.models.shadows import is_half
 from nbtrain.engine.state import TrainState
 
 
@@ -18,13 +19,16 @@ class Settings:
     callback's.
     """
 
-    def __init__(self, state: TrainState, seed: int, accumulate: int) -> None:
-        self.seed, self.accumulate = seed, accumulate
+    def __init__(self, state: TrainState, seed: int, accumulate: int | None) -> None:
+        """An `accumulate` of None is "auto", and stands for 1 until it is chosen."""
+        self.seed, self.accumulate, self.is_unsized = seed, accumulate or 1, accumulate is None
+        self._shadows = state.graph.shadows
         self.take_optimizer(state)
 
     @property
-    def _plain(self) -> dict[str, int]:
-        return {"seed": self.seed, "accumulate": self.accumulate}
+    def _plain(self) -> dict[str, Any]:
+        shadows = {"master_weights": self._shadows.masters, "ema": self._shadows.ema}
+        return {"seed": self.seed, "accumulate": self.accumulate} | shadows
 
     def take_optimizer(self, state: TrainState, *, is_new: bool = False) -> None:
         """Note this state's hyperparameters as the user's own. A new optimizer's are so even if it
@@ -45,6 +49,11 @@ class Settings:
     def applied(self, stored: dict[str, Any], state: TrainState) -> TrainState:
         """A checkpoint's state with the user's edits. It tells the user what differs."""
         found = state.arrays()
+        if self.is_unsized and "accumulate" in stored:
+            self.accumulate, self.is_unsized = stored["accumulate"], False
+        stored = {"master_weights": False, "ema": None} | stored
+        if not any(map(is_half, state.graph.structs)):
+            del stored["master_weights"]
         for name, now in self._plain.items():
             if (before := stored.get(name, now)) != now:
                 notice(

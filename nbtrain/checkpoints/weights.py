@@ -1,19 +1,20 @@
 """A model's arrays by name: gathering them for an export, and loading them strictly."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain.checkpoints import safetensors_file
+from nbtrain.checkpoints import array_store, parking
+from nbtrain.checkpoints.safetensors_file import Reader
 from nbtrain.engine import hosts
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
-from nbtrain.engine.mesh import check_range, is_weak, no_context_mesh, put, retyped
+from nbtrain.engine.mesh import check_range, is_weak, no_context_mesh, put, retyped, struct_of
+from nbtrain.engine.models import shadows
 from nbtrain.engine.models.adapter import ModelAdapter
 
 Shapes = dict[str, tuple[int, ...]]
@@ -28,6 +29,8 @@ class Source:
     read: Callable[[dict[str, Any]], dict[str, Any]]
     keep_alive: object = None  # a remote folder, whose temporary copy holds the files
     others: Shapes = field(default_factory=dict)  # not stored as weights, but there if asked for
+    # Of some arrays, those that it is known to hold as they are.
+    unchanged: Callable[[dict[str, Any]], Container[str]] = lambda arrays: ()
 
 
 def on_the_host(live: LiveState, only: Any) -> dict[str, np.ndarray]:
@@ -40,24 +43,41 @@ def on_the_host(live: LiveState, only: Any) -> dict[str, np.ndarray]:
             "trainer.fork() goes back to the last good step. If they are meant to be so, leave "
             "them out with only=."
         )
-    return {name: np.asarray(hosts.to_numpy(leaf), order="C") for name, leaf in leaves.items()}
+    arrays, found = live.value.arrays(), {}
+    for name, leaf in leaves.items():
+        own = hosts.to_numpy(arrays.get(shadows.AVERAGE + name, leaf))
+        found[name] = np.asarray(own, getattr(leaf, "dtype", None), order="C")
+    return found
 
 
-def from_safetensors(path: Path, where: str) -> Source:
-    file = safetensors_file.Reader(path, where)
-    return _from_host(where, file.shapes, file.__getitem__)
+def from_safetensors(files: dict[str, Reader], where: str) -> Source:
+    shapes = {name: file.shapes[name] for name, file in sorted(files.items())}
+    return _from_host(where, shapes, lambda name: files[name][name])
+
+
+def convert_all(convert: Any, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    new = convert(arrays)
+    if not isinstance(new, Mapping) or not all(isinstance(name, str) for name in new):
+        raise TypeError(f"convert must return a dict of arrays by name, not {new!r:.80}.")
+    return {name: np.asarray(array, order="C") for name, array in new.items()}
 
 
 def converted(source: Source, convert: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Source:
-    arrays = convert(source.read(dict.fromkeys(source.shapes)))
-    if not isinstance(arrays, Mapping):
-        raise TypeError(f"convert must return a dict of arrays by name, not {arrays!r:.80}.")
-    shapes = {name: tuple(np.shape(array)) for name, array in arrays.items()}
-    return _from_host(f"{source.label}, as converted,", shapes, arrays.__getitem__)
+    arrays = convert_all(convert, source.read(dict.fromkeys(source.shapes)))
+    shapes = {name: array.shape for name, array in arrays.items()}
+    return _from_host(f"{source.label}, as converted,", shapes, arrays.pop)
 
 
-def load(adapter: ModelAdapter, source: Source, only: Any) -> None:
-    """Load weights, if all of them fit. Each array keeps its dtype and its sharding."""
+def load(
+    adapter: ModelAdapter,
+    source: Source,
+    only: Any,
+    let_go: Callable[[Iterable[Any]], None] = lambda arrays: None,
+) -> None:
+    """Load weights, if all of them fit. Each array keeps its dtype and its sharding.
+
+    The old ones wait on the disk meanwhile, if they are bulky. `let_go` is told of them first.
+    """
     leaves, assign = adapter.select_weights(only, source.shapes)
     stored = {k: shape for k, shape in source.shapes.items() if only is None or k in leaves}
     stored |= {k: shape for k, shape in source.others.items() if k in leaves}
@@ -70,19 +90,36 @@ def load(adapter: ModelAdapter, source: Source, only: Any) -> None:
             + f"To load a part, call nbtrain.load(model, source, only={adapter.filter_example}), "
             "with a filter of your own. To rename or reshape, pass convert=."
         )
-    found = source.read({name: _sharding(leaf) for name, leaf in leaves.items()})
-    new = []
-    for name, leaf in leaves.items():
-        dtype, array = jnp.result_type(leaf), found.pop(name)
-        if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
-            dtype = array.dtype  # a counter that began as 0, and has been added floats to
-        if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize > dtype.itemsize:
-            check_range(f"{source.label}'s {name}", hosts.to_numpy(array), dtype)
-        with no_context_mesh():
-            cast = _cast(f"{source.label}'s {name}", jnp.asarray(array), dtype)
-        is_number = is_weak(leaf) or type(leaf) in (int, float, complex)
-        new.append(retyped(cast, cast.dtype, is_number))
-    assign(new)
+    unchanged = source.unchanged(leaves)
+    wanted = {name: _sharding(leaf) for name, leaf in leaves.items() if name not in unchanged}
+    parked = None if adapter.is_immutable else parking.park({name: leaves[name] for name in wanted})
+    try:
+        if parked is not None:
+            let_go(leaves[name] for name in wanted if name in parked)
+            leaves = {k: struct_of(x, x.sharding) if k in parked else x for k, x in leaves.items()}
+            assign(list(leaves.values()))
+        new = dict(leaves)
+        for names in array_store.groups({name: np.shape(leaves[name]) for name in wanted}):
+            found = source.read({name: wanted[name] for name in names})
+            new |= {k: _like(leaves[k], found.pop(k), f"{source.label}'s {k}") for k in names}
+    except BaseException:
+        if parked is not None:
+            new = {}
+            assign([parked.get(k, x) for k, x in leaves.items()])
+        raise
+    shadows.note_loaded(new[name] for name in wanted)
+    assign(list(new.values()))
+
+
+def _like(leaf: Any, array: Any, name: str) -> Any:
+    dtype = jnp.result_type(leaf)
+    if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+        dtype = array.dtype  # a counter that began as 0, and has been added floats to
+    if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize > dtype.itemsize:
+        check_range(name, hosts.to_numpy(array), dtype)
+    with no_context_mesh():
+        cast = _cast(name, jnp.asarray(array), dtype)
+    return retyped(cast, cast.dtype, is_weak(leaf) or type(leaf) in (int, float, complex))
 
 
 def mismatches(own: Shapes, stored: Shapes) -> list[str]:

@@ -42,6 +42,15 @@ def of_arrays(arrays: dict[str, Any]) -> str:
     return of_all((name, of_array(arrays[name])) for name in sorted(arrays))
 
 
+@no_context_mesh()
+def are_equal(a: jax.Array, b: jax.Array) -> bool:
+    """Whether two arrays of one type hold the same bits. Among several processes, all must ask."""
+    a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
+    if a.nbytes <= _ON_THE_HOST_BYTES:
+        return hosts.to_numpy(a).tobytes() == hosts.to_numpy(b).tobytes()
+    return bool(_are_equal(a, b))
+
+
 def once(array: jax.Array, digest: Callable[[Any], str]) -> str:
     """`digest(array)`, kept for as long as the array lives, since a JAX array never changes."""
     if (key := (id(array), digest)) not in _known:
@@ -60,14 +69,23 @@ def _of_jax(array: Any) -> str:
         return f"{int(_mixed_sum(array)):08x}"
 
 
-@jax.jit
-def _mixed_sum(array: jax.Array) -> jax.Array:
-    """The sum of the words, each mixed with its place. Integer sums are the same in any order."""
+def _words(array: jax.Array) -> jax.Array:
     array = jax.device_put(array, jax.memory.Space.Device)
     if jnp.iscomplexobj(array):
         array = jnp.stack([array.real, array.imag], -1)
     wide = array if array.dtype.itemsize >= 4 else array.astype(np.float32)
-    words = jax.lax.bitcast_convert_type(wide, np.uint32)
+    return jax.lax.bitcast_convert_type(wide, np.uint32)
+
+
+@jax.jit
+def _are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (_words(a) == _words(b)).all()
+
+
+@jax.jit
+def _mixed_sum(array: jax.Array) -> jax.Array:
+    """The sum of the words, each mixed with its place. Integer sums are the same in any order."""
+    words = _words(array)
     place = jnp.zeros((), np.uint32)
     for axis, size in enumerate(words.shape):
         place = place * np.uint32(size) + jax.lax.broadcasted_iota(np.uint32, words.shape, axis)

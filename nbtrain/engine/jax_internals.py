@@ -92,6 +92,13 @@ def pruned(closed: Any, wanted: Sequence[bool]) -> tuple[Any, list[Any], list[bo
     return jaxpr, list(itertools.compress(closed.consts, consts)), list(inputs)
 
 
+def only(closed: Any, output: int) -> Any:
+    """The closed jaxpr of one of the outputs, with all the inputs."""
+    wanted = [i == output for i in range(len(closed.out_avals))]
+    jaxpr = partial_eval.dce_jaxpr_consts(closed.jaxpr, wanted, instantiate=True)[0]
+    return core.ClosedJaxpr(jaxpr, closed.consts)
+
+
 def is_recomputed(eqn: Any) -> bool:
     return "rematted_computation" in str(eqn.source_info.name_stack)
 

@@ -1,15 +1,25 @@
 """A Trainer's current state, kept in step with the user's own model and optimizer."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain.engine.mesh import MeshConfig, check_range, is_weak, no_context_mesh, put, struct_of
-from nbtrain.engine.models.adapter import Leaf, ModelAdapter, ModelGraph, replaced
+from nbtrain.engine.digests import are_equal
+from nbtrain.engine.mesh import (
+    MeshConfig,
+    check_range,
+    is_weak,
+    no_context_mesh,
+    put,
+    retyped,
+    struct_of,
+)
+from nbtrain.engine.models import shadows
+from nbtrain.engine.models.adapter import Leaf, ModelAdapter, ModelGraph, replaced, short
 from nbtrain.engine.models.sameness import is_same
 from nbtrain.engine.state import TrainState
 
@@ -21,7 +31,14 @@ class LiveState:
     """The current `TrainState`. During a fit `value` is the truth: `push` gives its arrays to the
     user's objects, and `pull` takes what the user has assigned to them."""
 
-    def __init__(self, adapter: ModelAdapter, mesh: MeshConfig, seed: int = 0) -> None:
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        mesh: MeshConfig,
+        seed: int = 0,
+        kept: dict[str, Any] | None = None,
+    ) -> None:
+        """`kept` has the shadows, by name, that are not to start afresh."""
         self.adapter, self.mesh = adapter, mesh
         self.dispatching = threading.RLock()  # held from a donation until its result is the state
         self._ours: set[int] = set()  # the leaves that nobody else holds, and that may be donated
@@ -30,7 +47,7 @@ class LiveState:
         self._pushed: list[Any] | None = None  # the leaves for which they stand
         with no_context_mesh():
             key = self._put(np.asarray(jax.random.key_data(jax.random.key(seed))), mesh.replicated)
-        self.value = TrainState(*self._describe(adapter.read(()) or [], {}), key)
+        self.value = TrainState(*self._describe(adapter.read(()) or [], kept or {}), key)
         self.push()
 
     @classmethod
@@ -38,7 +55,8 @@ class LiveState:
         """A live state with its own model and optimizer. It shares arrays, and donates copies."""
         with jax.set_mesh(mesh.jax_mesh):
             adapter = state.graph.adapter(state.leaves)
-        live = cls(adapter, mesh, seed)
+        adapter.shadows = state.graph.shadows
+        live = cls(adapter, mesh, seed, state.arrays())
         own = live.value
         key = own.key if state.key is None else state.key
         live.assign(state._replace(graph=own.graph, leaves=own.leaves, key=key))
@@ -80,20 +98,30 @@ class LiveState:
     def push(self) -> None:
         leaves = self.value.leaves
         if self._pushed is not leaves and not self.mesh.compile_only:
-            self._pushed, self._lent = leaves, self.mesh.for_the_user(leaves)
+            self._pushed = leaves
+            self._lent = self.mesh.for_the_user(leaves[: self.value.graph.count])
             self.adapter.write(self._lent)
 
-    def release(self, indices: Sequence[int], bring_back: Callable[[int], Any]) -> None:
-        """Let go of arrays that a restore is about to replace. Their shapes stand in for them."""
+    def release(self, outline: TrainState, bring_back: Callable[[int], Any]) -> None:
+        """Take a state in which shapes stand for some arrays, until `take_back` gets those."""
         self._bring_back = bring_back
-        self.assign(_released(self.value, indices))
+        self.assign(outline)
+
+    def let_go(self, arrays: Iterable[Any]) -> None:
+        """Hold these arrays of the user's model no longer, as they are about to be replaced there.
+        A `pull` must follow."""
+        self.pull()
+        ids, state = set(map(id, arrays)), self.value
+        gone = {i: state.graph.structs[i] for i, x in enumerate(self._lent) if id(x) in ids}
+        self.update(leaves=replaced(state.leaves, gone))
+        self._pushed, self._lent = self.value.leaves, replaced(self._lent, gone)
 
     def take_back(self) -> None:
         """Get the arrays again that were released, if nothing has replaced them."""
         if (bring_back := self._bring_back) is not None:
-            leaves = enumerate(self.value.leaves)
-            back = [bring_back(i) if is_released(leaf) else leaf for i, leaf in leaves]
-            self.assign(self.value._replace(leaves=back))
+            back = {i: bring_back(i) for i, x in enumerate(self.value.leaves) if is_released(x)}
+            if back:
+                self.assign(self.value._replace(leaves=replaced(self.value.leaves, back)))
             self._bring_back = None
 
     def pull(self) -> None:
@@ -103,12 +131,23 @@ class LiveState:
             return
         state, before = self.value, self.value.arrays()
         own = {id(lent): leaf for lent, leaf in zip(self._lent, state.leaves, strict=False)}
-        found = [leaf._replace(value=own.get(id(leaf.value), leaf.value)) for leaf in found]
-        graph, leaves = self._describe(found, before)
+        kept, is_untrained = dict(before), not state.counts.step
+        for i, (name, given, annotation) in enumerate(found):
+            array = old = before.get(name)
+            if own.get(id(given), given) is not old:
+                array = self._place(Leaf(name, own.get(id(given), given), annotation), old)
+                # `nnx.jit` gives the model new arrays, also for those that it has only read.
+                array = old if _has_the_values_of(array, old) else array
+                is_changed = array is not old and not _is_rounded(array, old, before, name)
+                for stale in shadows.outdated(name, given, is_changed, is_untrained):
+                    kept.pop(stale, None)
+            found[i] = Leaf(name, array, annotation)
+        graph, leaves = self._describe(found, kept, is_placed=True)
         changed = [k for k, x in zip(graph.names, leaves, strict=True) if x is not before.get(k)]
         evaluated = state.evaluated
         if state.best is not None and state.best.step == state.counts.step:
             weights = {state.graph.names[i] for i in state.graph.weights}
+            weights |= set(state.graph.names[state.graph.count :])
             evaluated = {name: before[name] for name in changed if name in weights} | evaluated
         graph = state.graph if is_same(graph, state.graph) else graph
         revision = state.revision + bool(changed)
@@ -119,11 +158,11 @@ class LiveState:
     def switch(self, adapter: ModelAdapter, kept: dict[str, Any]) -> None:
         """Go on with another optimizer. `kept` replaces some of its arrays, by name."""
         state, self.adapter = self.value, adapter
-        kept = {k: x for k, x in state.arrays().items() if k.startswith("model.")} | kept
+        kept = {k: x for k, x in state.arrays().items() if not k.startswith("optimizer.")} | kept
         found = [
             one._replace(value=kept.get(one.name, one.value)) for one in adapter.read(()) or []
         ]
-        graph, leaves = self._describe(found, {})
+        graph, leaves = self._describe(found, kept)
         self.update(graph=graph, leaves=leaves, written=frozenset(), revision=state.revision + 1)
         self.assign(self.value._replace(edited=True))
 
@@ -161,18 +200,21 @@ class LiveState:
     def eval_copy(self) -> Any:
         self.pull()
         graph = self.value.graph
-        own = [i for i, name in enumerate(graph.names) if name.startswith("model.")]
-        return graph.eval_model(self.mesh.for_the_user(self.copies(own)))
+        own = [i for i in range(graph.count) if graph.names[i].startswith("model.")]
+        with no_context_mesh():
+            leaves = _with_copies(shadows.with_averages(graph, self.value.leaves), own)
+        return graph.eval_model(self.mesh.for_the_user(leaves))
 
-    def _describe(self, found: list[Leaf], before: dict[str, Any]) -> tuple[ModelGraph, list[Any]]:
-        leaves = [self._place(leaf, before.get(leaf.name)) for leaf in found]
+    def _describe(
+        self, found: list[Leaf], kept: dict[str, Any], *, is_placed: bool = False
+    ) -> tuple[ModelGraph, list[Any]]:
+        leaves = [leaf.value if is_placed else self._place(leaf, None) for leaf in found]
         structs = tuple(struct_of(leaf, self.mesh.sharding_for(leaf, None)) for leaf in leaves)
         with jax.set_mesh(self.mesh.jax_mesh):
-            return self.adapter.describe(leaves, structs), leaves
+            graph = self.adapter.describe(leaves, structs)
+        return shadows.extended(graph, leaves, self.adapter.shadows, kept, self.mesh)
 
     def _place(self, leaf: Leaf, old: Any) -> Any:
-        if leaf.value is old:
-            return old
         array = _as_array(leaf.name, leaf.value, old, self.mesh.compile_only)
         return self._put(array, self.mesh.sharding_for(array, leaf.annotation))
 
@@ -184,20 +226,18 @@ def is_released(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-@no_context_mesh()
-def without_zeros(state: TrainState) -> TrainState:
-    """The state with shapes in the place of a new optimizer's moments, which `zeros` remakes."""
-    return _released(state, [i for i in state.bulky() if not state.leaves[i].any()])
+def _has_the_values_of(new: Any, old: Any) -> bool:
+    if not (isinstance(old, jax.Array) and isinstance(new, jax.Array)) or old.is_deleted():
+        return False
+    return struct_of(new, new.sharding) == struct_of(old, old.sharding) and are_equal(new, old)
 
 
-@no_context_mesh()
-def zeros(struct: jax.ShapeDtypeStruct) -> jax.Array:
-    return put(jnp.zeros(struct.shape, struct.dtype, device=struct.sharding), struct.sharding)
-
-
-def _released(state: TrainState, indices: Sequence[int]) -> TrainState:
-    structs = {i: state.graph.structs[i] for i in indices}
-    return state._replace(leaves=replaced(state.leaves, structs))
+def _is_rounded(new: Any, old: Any, arrays: dict[str, Any], name: str) -> bool:
+    """Whether a weight whose earlier array is gone, as by a donation, is still its master's."""
+    master = arrays.get(shadows.MASTER + short(name))
+    if not isinstance(master, jax.Array) or (isinstance(old, jax.Array) and not old.is_deleted()):
+        return False
+    return _has_the_values_of(new, retyped(master, new.dtype, is_weak(new)))
 
 
 @no_context_mesh()

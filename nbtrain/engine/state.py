@@ -8,7 +8,6 @@ import numpy as np
 
 from nbtrain.engine.models.adapter import ModelGraph
 
-BULKY_BYTES, _LARGE_LEAF_BYTES = 64 * 2**20, 2**12
 Change = tuple[str, Any]  # such as ("lr_scale", 0.3). JSON takes the value
 
 
@@ -104,15 +103,10 @@ class TrainState(NamedTuple):
     def arrays(self) -> dict[str, Any]:
         return dict(zip(self.graph.names, self.leaves, strict=True))
 
-    def bulky(self) -> list[int]:
-        """The optimizer's large leaves, if they are too much to hold twice during a restore."""
-        pairs = zip(self.graph.names, self.graph.structs, strict=True)
-        sizes = {
-            i: size
-            for i, (name, x) in enumerate(pairs)
-            if ".opt_state." in name and (size := x.size * x.dtype.itemsize) >= _LARGE_LEAF_BYTES
-        }
-        return list(sizes) if sum(sizes.values()) > BULKY_BYTES else []
+    def frozen(self) -> set[int]:
+        """The parameters that no step changes."""
+        changing, graph = {*self.graph.differentiated, *self.written}, self.graph
+        return {i for i in graph.params if i not in changing and graph.structs[i].size}
 
     def with_change(self, name: str, value: Any) -> TrainState:
         """The state with this change, which replaces one of that name since the last step."""

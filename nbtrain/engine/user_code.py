@@ -1,27 +1,28 @@
 """Which of the user's functions run during a trace, and which numbers they read from outside."""
 
+import argparse
 import contextlib
 import dis
+import enum
 import functools
 import inspect
+import itertools
 import linecache
 import os
 import sys
 import sysconfig
+import zlib
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 
-_INSTALLED = (
-    sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<frozen",
-)
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = sysconfig.get_path("stdlib") + os.sep, _OURS, "<frozen"
 _GENERATED = "__create_fn__"  # how the name of a dataclass's own method begins
-_MAX_LISTED = 16
+_MAX_LISTED, _MAX_SETTINGS, _SETTINGS_DEPTH = 16, 50, 2
 # A global or a variable, and the attributes and items that are taken from it at once.
 Chain = tuple[str, tuple[tuple[bool, Any], ...]]
 
@@ -32,6 +33,7 @@ class UserCode:
     Attributes:
         functions: The user's own, in the order of their first calls.
         numbers: What those read from globals and closures, by names such as `cfg.smoothing`.
+        others: For the texts and functions that they read, checksums too short to give them away.
         optimizers: The Optax transformations that they read from there.
         packages: The names of the libraries whose code has run.
     """
@@ -39,8 +41,10 @@ class UserCode:
     def __init__(self) -> None:
         self.functions: dict[tuple[str, CodeType], None] = {}
         self.numbers: dict[str, Any] = {}
+        self.others: dict[str, str] = {}
         self.optimizers: dict[str, Any] = {}
         self.packages: set[str] = set()
+        self.is_incomplete = False  # an optimizer has more than numbers, or code of the user's
 
     @contextlib.contextmanager
     def watching(self, fixed: Mapping[str, Any], on_call: Callable[[Any], None]) -> Iterator[None]:
@@ -67,6 +71,7 @@ class UserCode:
         if code is None or not is_users(code.co_filename):
             return False
         self._note(code, function.__globals__, closure_of(function) | fixed_arguments(function))
+        self.is_incomplete = True
         return True
 
     def _see(
@@ -75,7 +80,9 @@ class UserCode:
         code, file = frame.f_code, frame.f_code.co_filename
         if code.co_name == "__call__":
             on_call(frame.f_locals.get("self"))
-        module = frame.f_globals.get("__name__", "" if self.functions else "__main__")
+        caller = frame.f_back.f_code if frame.f_back else code
+        is_given = caller.co_filename.startswith(_OURS) and caller.co_name == "__call__"
+        module = frame.f_globals.get("__name__", "__main__" if is_given else "")
         is_generated = file[0] == "<" and module != "__main__" and file not in linecache.cache
         if is_generated or not is_users(file):
             self.packages.add(module.partition(".")[0])
@@ -92,12 +99,22 @@ class UserCode:
         self.functions[code.co_filename, code] = None
         for is_global, chain in _chains(code):
             if chain[0] in (space := globals if is_global else own):
-                name, value = _follow(space[chain[0]], chain)
-                if is_optimizer(value):
-                    self.optimizers.setdefault(name, value)
-                elif (number := plain_number(value)) is not None:
-                    while repr(self.numbers.setdefault(name, number)) != repr(number):
-                        name += "'"
+                self._read(*_follow(space[chain[0]], chain), _SETTINGS_DEPTH)
+
+    def _read(self, name: str, value: Any, depth: int) -> None:
+        if is_optimizer(value):
+            self.optimizers.setdefault(name, value)
+        elif (number := plain_number(value)) is not None:
+            while repr(self.numbers.setdefault(name, number)) != repr(number):
+                name += "'"
+        elif isinstance(value, str | enum.Enum) or callable(value):
+            text = value if isinstance(value, str | enum.Enum) else getattr(value, "__name__", "")
+            self.others[name] = f"{zlib.crc32(str(text).encode(errors='replace')) % 256:02x}"
+        for key, inner in itertools.islice(
+            _settings_in(value).items(), _MAX_SETTINGS * bool(depth)
+        ):
+            if isinstance(key, str) and key.isidentifier():
+                self._read(f"{name}.{key}", inner, depth - 1)
 
 
 @functools.lru_cache(4096)
@@ -147,6 +164,25 @@ def fixed_arguments(function: Any) -> dict[str, Any]:
     return found if is_plain else found | {"self": getattr(function, "__self__", function)}
 
 
+def _settings_in(value: Any) -> Mapping[Any, Any]:
+    """What a function may read of an object that it takes as a whole, or of one that it calls."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, functools.partial):
+        return value.keywords
+    if inspect.isfunction(value):
+        return fixed_arguments(value) if is_users(value.__code__.co_filename) else {}
+    kind = value if isinstance(value, type) else type(value)
+    module = sys.modules.get(kind.__module__)
+    is_own = kind.__module__ != "builtins" and is_users(getattr(module, "__file__", None) or "")
+    is_own &= not isinstance(value, enum.Enum)
+    if is_own or isinstance(value, SimpleNamespace | argparse.Namespace):
+        is_named = isinstance(value, tuple) and hasattr(value, "_asdict")
+        own = value._asdict() if is_named else getattr(value, "__dict__", {})
+        return {name: x for name, x in own.items() if name[0] != "_" and not inspect.isroutine(x)}
+    return {}
+
+
 def _is_a_function(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_OPTIMIZED) and _GENERATED not in code.co_qualname
 
@@ -187,6 +223,8 @@ def _follow(value: Any, chain: Chain) -> tuple[str, Any]:
             return name, None
         if hasattr(type(value), "shape"):  # a look at an array would be traced
             return name, None
+        if is_attribute and isinstance(value, Mapping) and hasattr(Mapping, key):
+            break  # such as `get`
         if is_attribute:
             value = getattr(value, key, None)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 
 from nbtrain.engine.step.constants import in_optimizer
 from nbtrain.explain import sites
-from nbtrain.explain.scope import Scope, called, evaluator, is_array, is_literal, opened
+from nbtrain.explain.scope import Scope, called, compiled_parts, is_array, is_literal, opened
 from nbtrain.explain.sites import Site
 
 ROWS = "nbtrain rows"  # the `checkpoint_name` of the numbers of a microbatch's rows
@@ -56,10 +56,10 @@ class Backtracker:
     def __init__(self) -> None:
         self.suspect: Source | None = None  # to blame if the trail ends in a constant
         self._has_met_nan = False
-        self._evaluator = functools.cache(lambda jaxpr: jax.jit(evaluator(jaxpr)))
+        self._parts = functools.cache(compiled_parts)
 
     def scope(self, jaxpr: Any, inputs: Sequence[Any]) -> Scope:
-        return Scope(jaxpr, inputs, self._evaluator(jaxpr))
+        return Scope(jaxpr, inputs, self._parts(jaxpr))
 
     def follow(
         self, scope: Scope, output: int, mask: np.ndarray, context: _Context | None = None

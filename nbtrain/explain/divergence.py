@@ -30,7 +30,7 @@ def advice(past: Past, trainer_name: str | None) -> str:
         with contextlib.suppress(Exception, KeyboardInterrupt):
             if _is_quick(past, data, sign - starts[0]):
                 found = explain(past, data, None, trainer_name, is_asked_for=False)._summary
-                if found.exact and found.lines:
+                if found.lines:
                     is_named = bool(found.code) and found.place in found.sentence
                     said = [found.sentence, *[f"  {found.code}"] * is_named, found.advice]
                     return _joined(said, [lines.explain(found.step), *found.lines])

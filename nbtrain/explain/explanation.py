@@ -1,6 +1,7 @@
 """What `Trainer.explain` does, and what it returns."""
 
 import contextlib
+import functools
 import linecache
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,8 +10,10 @@ import jax
 import numpy as np
 import pandas as pd
 
+from nbtrain.checkpoints.parking import Held
 from nbtrain.engine import hosts
 from nbtrain.engine.batch_nodes import as_given
+from nbtrain.engine.mesh import MeshConfig
 from nbtrain.explain import remedy
 from nbtrain.explain.inspection import Inspection
 from nbtrain.explain.origin import Origin
@@ -35,6 +38,8 @@ class Explanation:
 
     Attributes:
         exact: Whether the replay gave the recorded values, bit for bit, on the same devices.
+        equal_to_rounding: Whether it is not exact only as a GPU's is not, without two flags. Then
+            its findings hold all the same.
         batch: The step's batch, as numpy arrays.
         examples: Its rows, the worst first: `row` (the index in the `Arrays`, else in the batch),
             `replica`, `loss`, the other metrics, and the batch's columns of single values.
@@ -42,17 +47,25 @@ class Explanation:
             as a multiple of the step before's: `weight_ratio`, `grad_ratio` and `update_ratio`.
         origin: None, or where a value that is not finite began: `file`, `line`, `operation` and
             `backward`, or the batch's `column`.
-        model: The model just before the step.
     """
 
     step: int
     exact: bool
+    equal_to_rounding: bool
     batch: Any
     examples: pd.DataFrame
     layers: pd.DataFrame
     origin: Origin | None
-    model: Any
+    _before: tuple[Held, MeshConfig] = field(repr=False)
     _summary: Summary = field(repr=False)
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """The model just before the step. A large one comes to the devices only when it is read."""
+        held, mesh = self._before
+        state = held.state()
+        with jax.set_mesh(mesh.jax_mesh):
+            return state.graph.adapter(mesh.for_the_user(state.leaves)).model
 
     def __repr__(self) -> str:
         return view.text(self._summary)
@@ -84,30 +97,35 @@ def explain(
             )
     step = locating.check_step(past, step, 1)
 
-    def reach(replay: Replay) -> tuple[Attempt | None, Attempt, bool, str]:
+    def reach(replay: Replay) -> tuple[Attempt | None, Attempt]:
         before, attempt = (locating.first_failure if sign else locating.approach)(replay, step)
         replay.confirm(attempt.step)
-        return before, attempt, replay.is_exact, replay.caveat()
+        replay.park()
+        return before, attempt
 
-    replay, (before, attempt, exact, caveat) = most_exact(past, data, reach)
-    prober, lines = Prober(past.live.mesh), remedy.Lines(past, data, trainer_name)
-    seen = Inspection(before, attempt, prober, history, shows_data=is_asked_for)
-    way = remedy.find(seen, replay, prober, lines) if exact else remedy.Remedy()
+    with past.replaying(is_making_room=True):
+        replay, (before, attempt) = most_exact(past, data, reach)
+        exact, is_faithful, caveat = replay.is_exact, replay.is_faithful, replay.caveat()
+        compiling = history.manifest.progress.other_seconds.get("compiling", 0)
+        past.progress.say(f"looking into step {attempt.step:,}", expected=compiling)
+        prober, lines = Prober(past.live.mesh), remedy.Lines(past, data, trainer_name)
+        seen = Inspection(before, attempt, prober, history, shows_data=is_asked_for)
+        layers = seen.layers
+        way = remedy.find(seen, replay, prober, lines) if is_faithful else remedy.Remedy()
+        replay.park()
     examples = seen.examples.table(seen.order, prober.rows_of(attempt).each)
-    summary = _summary(seen, examples, exact, caveat, way, lines.preface())
+    summary = _summary(seen, examples, is_faithful, caveat, way, lines.preface())
     _store(past, summary if is_asked_for else replace(summary, code=""))
-    columns, mesh = attempt.batch.columns, past.live.mesh
-    leaves = mesh.for_the_user(attempt.state.leaves)
-    with jax.set_mesh(mesh.jax_mesh):
-        model = attempt.state.graph.adapter(leaves).model
+    columns = attempt.batch.columns
     return Explanation(
         step=attempt.step,
         exact=exact,
+        equal_to_rounding=is_faithful and not exact,
         batch=as_given(columns.treedef.unflatten(columns.arrays), attempt.state.columns),
         examples=examples.reset_index(drop=True),
-        layers=seen.layers,
+        layers=layers,
         origin=seen.finding.origin if seen.finding and seen.finding.origin != Origin() else None,
-        model=model,
+        _before=(attempt.held, past.live.mesh),
         _summary=summary,
     )
 

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.engine import errors
-from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.explain import origin
 from nbtrain.explain.blame import Blamer
 from nbtrain.explain.examples import Examples
@@ -90,8 +89,7 @@ class Inspection:
         has, share = "has" if len(self.blamed) == 1 else "have", examples.share(self.blamed)
         if not self.attempt.is_finite:
             if finding is None or not (finding.origin.column or finding.origin.operation):
-                state = self.attempt.state
-                if bad := (finding and finding.weight) or next(iter(non_finite_weights(state)), ""):
+                if bad := (finding and finding.weight) or next(iter(self.attempt.bad_weights), ""):
                     return f"{bad} was not finite already before step {self.attempt.step:,}."
                 return f"the loss or the update was not finite {at}."
             result = f"the {finding.victim} not finite {at}"

@@ -1,16 +1,19 @@
 """Where a step's loss, gradient or update ceased to be finite."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
+from nbtrain.engine import jax_internals
 from nbtrain.engine.models.adapter import ModelGraph
 from nbtrain.engine.step.metrics import Mean
 from nbtrain.engine.step.steps import StepInput, UserFunction
-from nbtrain.engine.step.tracing import trace
+from nbtrain.engine.step.tracing import Traced, trace
 from nbtrain.explain import sites
 from nbtrain.explain.backtrack import ROWS, Backtracker, Lead, Source
 from nbtrain.explain.probing import Prober
@@ -50,7 +53,8 @@ class _Marked(UserFunction):
         self, graph: ModelGraph, leaves: list[Any], given: StepInput, training: bool, model: Any
     ) -> Any:
         batch, numbers = given.batch
-        checkpoint_name(numbers, ROWS)
+        mark = checkpoint_name(numbers, ROWS)  # the barrier keeps it from being pruned
+        batch = jax.tree.map(lambda x: jax.lax.optimization_barrier((x, mark))[0], batch)
         return super().__call__(graph, leaves, given._replace(batch=batch), training, model)
 
 
@@ -65,13 +69,18 @@ def find(attempt: Attempt, prober: Prober) -> Finding | None:
         return {}, (losses, [changes[i] for i in graph.trainable if i in changes])
 
     with jax.set_mesh(prober.mesh.jax_mesh):
-        traced, tracker = trace(losses_and_weights, attempt.leaves, given), Backtracker()
-        scope = tracker.scope(traced.jaxpr, jax.tree.leaves((attempt.leaves, given)))
-        masks = (~np.isfinite(np.asarray(scope.value(atom))) for atom in scope.jaxpr.outvars)
-        output, mask = next(((i, x) for i, x in enumerate(masks) if x.any()), (0, None))
-        if mask is None:
+        leaves, tracker = attempt.leaves(), Backtracker()
+        traced = trace(losses_and_weights, leaves, given)
+        flags = jax.device_get(jax.jit(functools.partial(_are_finite, traced))(leaves, given))
+        if all(flags):
             return None
-        found = tracker.follow(scope, output, np.asarray(mask))
+        # One output's jaxpr is without the other weights' gradients and updates.
+        output = flags.index(False)
+        alone = jax_internals.only(traced.jaxpr, output)
+        scope = tracker.scope(alone, jax.tree.leaves((leaves, given)))
+        if not (mask := ~np.isfinite(np.asarray(scope.value(scope.jaxpr.outvars[0])))).any():
+            return None
+        found = tracker.follow(scope, 0, np.asarray(mask))
 
     victim = "loss" if output < len(traced.result[0]) else "gradient"
     columns, nowhere = list(attempt.batches.spec.describe()), np.zeros(0, int)
@@ -91,6 +100,10 @@ def find(attempt: Attempt, prober: Prober) -> Finding | None:
     file, line = (site.code.co_filename, site.line) if site else (None, None)
     own = nowhere if victim == "update" or source.rows is None else _rows(source.mask, source.rows)
     return Finding(Origin(file, line, operation, victim == "gradient"), victim, own)
+
+
+def _are_finite(traced: Traced, leaves: list[Any], given: StepInput) -> list[Any]:
+    return [jnp.isfinite(x).all() for x in jax.tree.leaves(traced(leaves, given))]
 
 
 def _rows(mask: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -53,18 +53,18 @@ class Prober:
                 if x.ndim and column in (None, name):
                     arrays[i] = put(np.asarray(x)[sources], x.sharding)
             given = given._replace(batch=jax.tree.unflatten(treedef, arrays))
-        key = attempt.train, state.graph, attempt.batches.spec
+        key, leaves = (attempt.train, state.graph, attempt.batches.spec), attempt.leaves()
         with jax.set_mesh(self.mesh.jax_mesh):
             if key not in self._programs:
                 step = replace(
                     attempt.train, extra_probes=(probes.layers,), example_probe=by_row.example_probe
                 )
                 function = functools.partial(step, state.graph, self.rows_of(attempt))
-                traced = trace(function, attempt.leaves, given)
+                traced = trace(function, leaves, given)
                 self._programs[key] = jax.jit(
                     lambda *inputs: traced(*inputs)[1], out_shardings=self.mesh.replicated
                 )
-            measures = jax.device_get(self._programs[key](attempt.leaves, given))
+            measures = jax.device_get(self._programs[key](leaves, given))
         values = {
             name[1:]: np.asarray(one.x, float)
             for name, one in measures.items()

@@ -72,6 +72,7 @@ class Lines:
         if self._needs_data:
             progress = past.history.manifest.progress
             epochs, steps = progress.total_epochs, progress.total_steps
+            steps = steps or past.history.last  # it had only a time limit
             arguments = [self._name, f"epochs={epochs}" if epochs else f"max_steps={steps}"]
             stretch = past.history.stretch_after(step or past.history.last)
             if stretch is not None and stretch.steps_per_epoch:
@@ -182,7 +183,7 @@ def _after_a_runaway(
     except UnreachableError:
         return Remedy(f"The cause lies earlier: {began}.")
     share = first.examples.share(first.blamed) or 0
-    if replay.is_exact and (first.outlier or share > _CLEAR_SHARE):
+    if replay.is_faithful and (first.outlier or share > _CLEAR_SHARE):
         remedy = _without_the_rows(first, replay, lines)
         return remedy._replace(cause=f"{first.sentence()} From there the loss ran away.")
     return _lower_rate(seen, onset, began, replay, lines)

@@ -2,32 +2,42 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
+from nbtrain.checkpoints import parking
+from nbtrain.checkpoints.parking import Parked, is_large
 from nbtrain.engine.step.tracing import inner_jaxprs
 
 _NO_CALLS = ("scan", "while", "cond", "shard_map", "pallas_call")
 
 
 class Scope:
-    """The values of all of a jaxpr's variables. `evaluate` is its `evaluator`, perhaps jitted."""
+    """The values of all of a jaxpr's variables. Without its compiled `parts`, it is evaluated here,
+    as under a trace. Of several parts, the large values wait on the disk."""
 
     def __init__(
-        self, jaxpr: Any, inputs: Sequence[Any], evaluate: Callable[..., Any] | None = None
+        self, jaxpr: Any, inputs: Sequence[Any], parts: list["Part"] | None = None
     ) -> None:
-        self.jaxpr = opened(jaxpr)
+        self.jaxpr, self._parked = opened(jaxpr), Parked() if parts and parts[1:] else None
         given = [*getattr(jaxpr, "consts", ()), *inputs]
         self._values = dict(zip([*self.jaxpr.constvars, *self.jaxpr.invars], given, strict=True))
-        made = (evaluate or evaluator(jaxpr))(*inputs)
-        self._values |= zip(_made(self.jaxpr), made, strict=True)
+        for reads, makes, evaluate in parts or [
+            _part(self.jaxpr, self.jaxpr.eqns, _read(self.jaxpr))
+        ]:
+            for var, value in zip(makes, evaluate(*map(self.value, reads)), strict=True):
+                is_parked = self._parked is not None and is_large(value)
+                (self._parked if is_parked else self._values)[var] = value  # type: ignore[index]
         eqns = self.jaxpr.eqns
         self._producers = {var: i for i, eqn in enumerate(eqns) for var in eqn.outvars}
 
     def value(self, atom: Any) -> Any:
-        return atom.val if is_literal(atom) else self._values.get(atom)
+        if is_literal(atom):
+            return atom.val
+        own = self._values.get(atom)
+        return own if self._parked is None else self._parked.get(atom, own)
 
     def producer(self, atom: Any) -> Any:
         """The equation that makes an atom. An input, a constant and a literal have none."""
@@ -40,10 +50,26 @@ class Scope:
         return next((i for i, var in enumerate(self.jaxpr.invars) if var is atom), None)
 
 
-def evaluator(jaxpr: Any) -> Callable[..., Any]:
-    inner = opened(jaxpr)
-    everything = inner.replace(outvars=_made(inner))
-    return functools.partial(jax.core.eval_jaxpr, everything, getattr(jaxpr, "consts", ()))
+class Part(NamedTuple):
+    """Some consecutive equations, as a function from the variables that they read."""
+
+    reads: list[Any]
+    makes: list[Any]
+    evaluate: Callable[..., Any]
+
+
+def compiled_parts(jaxpr: Any) -> list[Part]:
+    """The jaxpr, cut so that the values of one part take little of a device's memory."""
+    inner, pieces, size = opened(jaxpr), list[list[Any]]([[]]), 0
+    read = _read(inner)
+    can_be_cut = all(is_array(var) for eqn in inner.eqns for var in eqn.outvars)
+    for eqn in inner.eqns:
+        if can_be_cut and size > parking.BULKY_BYTES:
+            pieces, size = [*pieces, []], 0
+        pieces[-1].append(eqn)
+        size += sum(x.aval.size * x.aval.dtype.itemsize for x in eqn.outvars if is_array(x))
+    found = (_part(inner, eqns, read) for eqns in pieces)
+    return [part._replace(evaluate=jax.jit(part.evaluate)) for part in found]
 
 
 def called(eqn: Any) -> Any:
@@ -72,8 +98,16 @@ def _shapes(atoms: Sequence[Any]) -> list[Any]:
     return [getattr(atom.aval, "shape", None) for atom in atoms]
 
 
-def _made(jaxpr: Any) -> list[Any]:
-    """The arrays that a jaxpr's equations make, and that something reads."""
-    read = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-    used = {atom for atom in read if not is_literal(atom)}
-    return [var for eqn in jaxpr.eqns for var in eqn.outvars if var in used and is_array(var)]
+def _read(jaxpr: Any) -> set[Any]:
+    atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+    return {atom for atom in atoms if not is_literal(atom)}
+
+
+def _part(jaxpr: Any, eqns: list[Any], read: set[Any]) -> Part:
+    """It makes each array that something reads."""
+    own = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
+    operands = (atom for eqn in eqns for atom in eqn.invars if not is_literal(atom))
+    reads = list(dict.fromkeys(atom for atom in operands if atom not in own))
+    makes = [var for var in own if var in read and is_array(var)]
+    alone = jaxpr.replace(constvars=[], invars=reads, outvars=makes, eqns=eqns)
+    return Part(reads, makes, functools.partial(jax.core.eval_jaxpr, alone, ()))

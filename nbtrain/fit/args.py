@@ -16,6 +16,7 @@ class FitArgs:
     epochs: int | None = None
     max_steps: int | None = None
     steps: int | None = None
+    max_time: Any = None
     steps_per_epoch: int | None = None
     steps_per_chunk: int | Literal["auto"] = "auto"
     eval_data: Any = None

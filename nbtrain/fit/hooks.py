@@ -46,6 +46,9 @@ class Hooks:
         """A chunk is over, or with `last` the fit."""
         return False
 
+    def settle(self) -> None:
+        """Wait until all that was recorded and saved is where the run lies."""
+
     def save(self) -> Path | None:
         """Save the state, and return the checkpoint's folder unless that has failed."""
         return None

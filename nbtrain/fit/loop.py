@@ -1,6 +1,7 @@
 """The training loop, which alone moves the state on."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.engine.state import Counts
 from nbtrain.engine.step.steps import Step
+from nbtrain.fit.deadline import Deadline
 from nbtrain.fit.hooks import Hooks
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.pending import Events as Events
@@ -76,9 +78,16 @@ class Fit:
         """Decide what `advance` does next. Returns the orders that all processes are to obey."""
         self._length, self._saves = 0, False
         with self.status:
+            self.watch_the_time()
             length = self._next_length()
             self._length, self._saves, orders = self.status.agree(length, orders, self._feed)
         return orders
+
+    def watch_the_time(self) -> None:
+        if (deadline := self.options.deadline) is not None and not self._complete:
+            deadline.look(self.executor.clock)
+            if deadline.seconds_left() <= 0:
+                self.status.stop = self.status.is_out_of_time = True
 
     def advance(self) -> Events:
         """Make the save that is due, or else the next chunk."""
@@ -139,6 +148,16 @@ class Fit:
         if not (staged and self._may_go_ahead(chunk, length)):
             yield from self._pending.drain()
         self.status.save |= self._hooks.is_save_due(last=False)
+        if (deadline := self.options.deadline) and deadline.is_untried and not self._complete:
+            yield from self._try_the_ending(deadline)
+
+    def _try_the_ending(self, deadline: Deadline) -> Events:
+        yield from self.settle()
+        began = time.monotonic()
+        if self.options.saving.at_end:
+            yield from self._save()
+        self._hooks.settle()
+        deadline.note_ending(time.monotonic() - began)
 
     def _save(self) -> Events:
         yield from self.settle()
@@ -227,6 +246,7 @@ class Fit:
         elif pass_ended and not self._complete:
             total = self._total()
             goal = f"epoch {schedule.last_epoch}" if total is None else f"step {total}"
+            goal = "its max_time" if total is schedule.last_epoch is None else goal
             warn(
                 f"The data ran dry at step {at.step}, and the fit was to end at {goal}. To read it "
                 "again, pass a list, or a function that returns a new iterator."

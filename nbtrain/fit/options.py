@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,12 +20,13 @@ from nbtrain.engine.state import Counts
 from nbtrain.engine.step.steps import Step, Steps
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import Builtin
+from nbtrain.fit.deadline import Deadline, seconds_of
 from nbtrain.fit.profiler import profiled_steps
-from nbtrain.fit.schedule import Schedule
+from nbtrain.fit.schedule import MAX_STEP, Schedule
 from nbtrain.tracking.format import changes
 from nbtrain.views.hosts import environment
 
-_MAX_STEP = 2**31 - 1  # the device counts in int32
+_WAITING_SAVES = 3  # whose uploads may be due when a fit that saves often ends
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class FitOptions(TrainerOptions):
     feed: Feed
     eval_feeds: dict[str, Feed] = field(default_factory=dict)
     eval_batches: int | None = None
+    deadline: Deadline | None = None
     steps_per_chunk: int | None = None
     stop_on_nan: bool = True
     guard: bool = False  # steps that are not finite are skipped
@@ -86,6 +89,10 @@ def fit_options(
     data, at, callbacks = args.data, live.value.counts, args.callbacks
     saves = args.save_every is not False
     skipped, guard = skips(args.skip)
+    deadline = None
+    if (seconds := seconds_of(args.max_time)) is not None:
+        endings = 2 + (_WAITING_SAVES if args.save_every or args.keep_best else 0)
+        deadline = Deadline(seconds, time.monotonic(), endings)
     schedule = Schedule(
         *_budget(args, at),
         steps_per_epoch=_optional("steps_per_epoch", args.steps_per_epoch),
@@ -132,6 +139,7 @@ def fit_options(
         **vars(base),
         schedule=schedule,
         feed=feed,
+        deadline=deadline,
         eval_feeds=eval_feeds,
         eval_batches=_optional("eval_batches", args.eval_batches),
         steps_per_chunk=None if chunk == "auto" else check_int("steps_per_chunk", chunk),
@@ -151,21 +159,25 @@ def _optional(name: str, value: object) -> int | None:
 
 
 def _budget(args: FitArgs, at: Counts) -> tuple[int | None, int | None]:
-    if len(named := args.budgets) != 1:
+    if not (named := args.budgets) and args.max_time is not None:
+        return None, None
+    if len(named) != 1:
         raise ValueError(
             f"fit needs exactly one budget, and got {' and '.join(named) or 'none'}. Pass epochs= "
-            "or max_steps= for a total, or steps= for that many more."
+            "or max_steps= for a total, steps= for that many more, or max_time= alone."
         )
     amount = check_int(named[0], getattr(args, named[0]), 0)
     if named == ["epochs"]:
         return None, amount
     last_step = amount + at.step * (named == ["steps"])
-    if last_step > _MAX_STEP:
-        raise ValueError(f"A run can have {_MAX_STEP:,} steps at most. Lower {named[0]}.")
+    if last_step > MAX_STEP:
+        raise ValueError(f"A run can have {MAX_STEP:,} steps at most. Lower {named[0]}.")
     return last_step, None
 
 
 def _share_of(schedule: Schedule, share: float) -> Schedule:
+    if schedule.last_step is None and schedule.last_epoch is None:
+        raise ValueError("prune needs a budget to take shares of. Pass epochs= or max_steps= too.")
     if schedule.last_step is None:
         return Schedule(last_epoch=math.ceil((schedule.last_epoch or 0) * share))
     return Schedule(math.ceil(schedule.last_step * share))

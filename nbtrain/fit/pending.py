@@ -11,6 +11,7 @@ import numpy as np
 from nbtrain import events
 from nbtrain.engine.execute import evaluation, results, weight_stats
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.execute.program import NOT_FINITE
 from nbtrain.engine.execute.results import Dispatch
 from nbtrain.engine.state import Best, Counts
 from nbtrain.fit.hooks import Hooks
@@ -36,6 +37,9 @@ class PendingChunk:
     dispatches: list[Dispatch] = field(default_factory=list)
     steps: int = 0
     waited: float = 0.0  # for data, with an idle device
+
+    def faults(self) -> np.ndarray:
+        return np.concatenate([one.faults() for one in self.dispatches])
 
     def flops_per_example(self) -> float:
         return next((one.program.flops / one.program.spec.rows for one in self.dispatches), 0.0)
@@ -64,7 +68,7 @@ class PendingEvents:
             if dispatch.changes:
                 self._enqueue(step, partial(self._hooks.changed, step, dispatch.changes))
             step += dispatch.count
-        if self._options.guard or chunk.dispatches[0].discarded:
+        if chunk.dispatches[0].program.may_skip or chunk.dispatches[0].discarded:
             self._enqueue(at.step, lambda: self._hooks.skipped(_skipped(at, chunk)))
         return self._add(at, lambda: self._read_chunk(at, chunk))
 
@@ -175,7 +179,7 @@ class PendingEvents:
             place = f" on replica {', '.join(map(str, replicas[:16]))}" if replicas else ""
             return index, f"{name} is {readout.per_step()[name][index]}{place}"
         is_guarded = self._options.guard and not chunk.dispatches[0].discarded
-        for index in np.flatnonzero(readout.skipped).tolist() if is_guarded else ():
+        for index in np.flatnonzero(chunk.faults() == NOT_FINITE).tolist() if is_guarded else ():
             self._skipped.append(before + index + 1)
             span = self._skipped[-1] - self._skipped[0] + 1
             if len(self._skipped) == self._skipped.maxlen and span <= SKIP_WINDOW:
@@ -184,6 +188,10 @@ class PendingEvents:
 
 
 def _skipped(at: Counts, chunk: PendingChunk) -> dict[int, str]:
-    indices = np.flatnonzero(np.concatenate([one.skipped() for one in chunk.dispatches]))
-    why = changes.LISTED if chunk.dispatches[0].discarded else changes.NON_FINITE
-    return dict.fromkeys((indices + at.step - chunk.steps + 1).tolist(), why)
+    if chunk.dispatches[0].discarded:
+        return {at.step: changes.LISTED}
+    faults, first = chunk.faults(), at.step - chunk.steps + 1
+    return {
+        first + i: changes.NON_FINITE if faults[i] == NOT_FINITE else changes.OVERFLOW
+        for i in np.flatnonzero(faults).tolist()
+    }

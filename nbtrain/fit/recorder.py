@@ -64,6 +64,7 @@ class Recorder:
             other_seconds=dict(Counter(progress.other_seconds) + Counter(self._clock.spent)),
             examples=self._live.value.examples,
             memory=self._live.mesh.memory(),
+            seconds_left=self._options.deadline and max(0, self._options.deadline.seconds_left()),
         )
 
     def _chunk(self, chunk: events.Chunk) -> None:

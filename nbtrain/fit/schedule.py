@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from nbtrain.engine.state import Counts
 
 CHUNK_SECONDS = 0.25
+MAX_STEP = 2**31 - 1  # the device counts in int32
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """One of `last_step` and `last_epoch` is the budget. `pauses` are further periods.
+    """At most one of `last_step` and `last_epoch` is the budget. `pauses` are further periods.
 
     Each of the `skipped` steps, which are in order, is a chunk of its own. At the budget of `halt`
     the fit evaluates and stops, as a sweep's members do before some are pruned.
@@ -28,9 +29,9 @@ class Schedule:
     profiled: range = range(0)
 
     def is_met(self, at: Counts) -> bool:
-        if self.last_step is not None:
-            return at.step >= self.last_step
-        return at.epoch >= (self.last_epoch or 0)
+        if at.step >= (MAX_STEP if self.last_step is None else self.last_step):
+            return True
+        return self.last_epoch is not None and at.epoch >= self.last_epoch
 
     def is_last(self, at: Counts) -> bool:
         """Whether the budget is met once this step is counted, whatever the data does."""
@@ -40,11 +41,11 @@ class Schedule:
         """Whether the run has gone further than this budget would take it."""
         if self.last_step is not None:
             return at.step > self.last_step
-        return (at.epoch, at.epoch_step) > (self.last_epoch or 0, 0)
+        return self.last_epoch is not None and (at.epoch, at.epoch_step) > (self.last_epoch, 0)
 
     def chunk_length(self, at: Counts, wanted: int) -> int:
         """At most `wanted` steps, and never across a boundary. The data can end it earlier."""
-        limits = [wanted]
+        limits = [wanted, MAX_STEP - at.step]
         if self.last_step is not None:
             limits.append(self.last_step - at.step)
         if self.steps_per_epoch is not None:

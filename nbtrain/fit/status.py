@@ -30,7 +30,7 @@ class FitStatus:
 
     def __init__(self, live: LiveState) -> None:
         self._live = live
-        self.stop = self.save = self.device_failed = False
+        self.stop = self.save = self.device_failed = self.is_out_of_time = False
         self.signal = 0
         self.error: BaseException | None = None
         self.divergence: Divergence | None = None

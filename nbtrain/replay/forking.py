@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbtrain._checks import warn
+from nbtrain.checkpoints.parking import Held
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
@@ -41,7 +42,7 @@ def fork(parent: Session, step: Any, name: str | None, data: Any, update: Update
     if name is None:
         name = f"{parent.handle.open().manifest(recount=False).name[:900]}-fork"
     name = catalog.check_name(name)
-    with rereading(past, data) as reader:
+    with rereading(past, data) as reader, past.replaying(is_making_room=False):
         branch = _find(past, reader, step)
     position = branch.state.position and branch.state.position._replace(restored=True)
     state = branch.state._replace(position=position, best=None, evaluated={}, unevaluated=())
@@ -74,29 +75,30 @@ def _find(past: Past, data: Rereader, step: Any) -> Branch:
         past.live.lend()
         return Branch(state, past.journal.setup(), past.handle.config())
 
-    def reach(replay: Replay) -> Branch:
+    def reach(replay: Replay) -> tuple[Held, Branch]:
         if step is None:
-            reached = locating.first_failure(replay, sign or 1)[1].state
+            held = locating.first_failure(replay, sign or 1)[1].held
         else:
             replay.go_to(step)
-            reached = replay.state
-        at, settings = reached.counts.step, copy.copy(replay.setup.settings)
+            held = replay.park()
+        at, settings = held.outline.counts.step, copy.copy(replay.setup.settings)
         settings.seed, settings.accumulate = replay.seed, getattr(replay.train, "microbatches", 1)
+        settings.is_unsized = False
         made = tuple((x.name, x.value) for x in history.changes if x.step == at)
         stretch = history.stretch_after(at)
         edited = stretch is not None and stretch.step == at and stretch.edited
         setup = replay.setup._replace(train=replay.train, settings=settings)
-        replay.lend()
         replay.confirm(at)
-        return Branch(
-            reached._replace(changes=made, edited=edited),
+        return held, Branch(
+            held.outline._replace(changes=made, edited=edited),
             setup,
             _config_after(past, at),
             None if data.can_be_read_again else data.feed,
             replay.caveat(),
         )
 
-    return most_exact(past, data, reach)[1]
+    held, branch = most_exact(past, data, reach)[1]
+    return branch._replace(state=branch.state._replace(leaves=held.state().leaves))
 
 
 def _inherit(past: Past, branch: Branch, session: Session) -> None:

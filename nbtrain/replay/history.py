@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from nbtrain.tracking.read import spikes
 
 _BLOCK = 32
 _RUNAWAY = 10
+_ROUNDING = 0.01
 
 
 class History:
@@ -81,9 +82,24 @@ class History:
         """Among some steps that end with `last`, the first with other values than the recorded."""
         differing = []
         for kind, values_by_key in (records.SCALAR, metrics), (records.REPLICAS, replicas):
-            for key, values in values_by_key.items():
-                if (series := self.reader.series(kind, key)) is None:
-                    continue
+            for steps, now, then in self._beside_the_record(kind, last, values_by_key):
+                differs = (now != then) & ~(np.isnan(now) & np.isnan(then))
+                differing += steps[np.nonzero(differs)[0][:1]].tolist()
+        return min(differing, default=None)
+
+    @np.errstate(all="ignore")
+    def are_close(self, last: int, metrics: Mapping[str, np.ndarray]) -> bool:
+        """Whether the losses are the recorded ones as far as rounding, over many steps, allows."""
+        losses = {one.key: metrics[one.key] for one in self.losses if one.key in metrics}
+        pairs = [x[1:] for x in self._beside_the_record(records.SCALAR, last, losses)]
+        return bool(pairs) and all(np.allclose(*x, _ROUNDING, equal_nan=True) for x in pairs)
+
+    def _beside_the_record(
+        self, kind: str, last: int, values_by_key: Mapping[str, np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each key that is recorded, those steps, the given values and the recorded ones."""
+        for key, values in values_by_key.items():
+            if (series := self.reader.series(kind, key)) is not None:
                 first = last - len(values) + 1
                 series = series.where(slice(*np.searchsorted(series.steps, [first, last + 1])))
                 now = values[series.steps - first].astype(float)
@@ -91,9 +107,7 @@ class History:
                 if kind == records.REPLICAS:
                     width = max(now.shape[1], then.shape[1])
                     now, then = (records.pad_replicas(x, width) for x in (now, then))
-                differs = (now != then) & ~(np.isnan(now) & np.isnan(then))
-                differing += series.steps[np.nonzero(differs)[0][:1]].tolist()
-        return min(differing, default=None)
+                yield series.steps, now, then
 
     def first_non_finite(self, *, skipped: bool) -> int | None:
         """The first step that was not finite, among the skipped ones or among the others."""

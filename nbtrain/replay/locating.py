@@ -44,9 +44,9 @@ def first_failure(replay: Replay, sign: int) -> tuple[Attempt | None, Attempt]:
     before = None
     for step in sign - 2, sign - 1:
         attempt = _on_the_way(replay, step, sign)
-        if not replay.is_exact:  # its failures need not be the run's
+        if not replay.is_faithful:  # its failures need not be the run's
             break
-        if attempt and non_finite_weights(attempt.state) and step > 1:
+        if attempt and attempt.bad_weights and step > 1:
             return first_failure(replay, _first_with_bad_weights(replay, step - 1))
         if attempt and not attempt.is_finite and step not in replay.past.history.skips:
             return before, attempt

@@ -3,15 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbtrain.checkpoints import contents
-from nbtrain.checkpoints.directory import Stored
+from nbtrain.checkpoints.parking import Held, making_room
 from nbtrain.engine import digests
-from nbtrain.engine.live import is_released, zeros
+from nbtrain.engine.live import is_released
 from nbtrain.engine.state import TrainState
 from nbtrain.replay.history import History
 from nbtrain.session.session import Session
+from nbtrain.tracking.format.metadata import Metadata
+from nbtrain.tracking.manage import replay_cache
+from nbtrain.views.hosts.progress import ProgressLine
+
+_Opener = Callable[[], contextlib.AbstractContextManager[Path]]
 
 
 class Start(NamedTuple):
@@ -27,7 +33,20 @@ class Past:
 
     def __init__(self, session: Session) -> None:
         self.live, self.handle, self.journal = session.live, session.handle, session.journal
-        self.last_fit = session.last_fit.args
+        self.last_fit, self.progress = session.last_fit.args, ProgressLine()
+        self._own: Held | None = None  # the Trainer's state, while that is parked
+
+    @contextlib.contextmanager
+    def replaying(self, *, is_making_room: bool) -> Iterator[None]:
+        """Keep the states on the disk meanwhile. The Trainer's own may go there too."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.progress)
+            stack.enter_context(replay_cache.using(self.handle.open().folder.local))
+            if is_making_room:
+                self.handle.checkpoints.wait()
+                self._own = stack.enter_context(making_room(self.live))
+                vars(self).pop("starts", None)  # they may hold it
+            yield
 
     @classmethod
     def checked(cls, session: Session) -> "Past":
@@ -52,14 +71,24 @@ class Past:
                 frozen = functools.partial(self._find_frozen, kept.step)
                 read = functools.partial(states.read, kept, find_frozen=frozen)
                 found.append(Start(kept.step, True, read))
-        for stored in self.handle.checkpoints.stored():
-            stretch = history.stretch_after(step := stored.metadata.step)
+        for metadata, opened in self._checkpoints():
+            stretch = history.stretch_after(step := metadata.step)
             has_begun = stretch is None or stretch.step < step
-            found.append(Start(step, has_begun, functools.partial(self._checkpoint, stored)))
-        given = self.handle.given if self.live.value.counts.step else self.live.value
-        if given is not None and not any(_is_lost(leaf) for leaf in given.leaves):
+            found.append(Start(step, has_begun, functools.partial(self._read, metadata, opened)))
+        given, own = self.handle.given, self.live.value
+        if not own.counts.step:
+            given = self._own or Held(own, range(len(own.leaves)))
+        if given is not None and not any(_is_lost(leaf) for leaf in given.outline.leaves):
             found.append(Start(0, False, functools.partial(_as_given, given)))
         return sorted(found, key=lambda start: start[:2], reverse=True)
+
+    def _checkpoints(self) -> Iterator[tuple[Metadata, _Opener]]:
+        """The run's, and then those that `keep` has let go."""
+        manager = self.handle.checkpoints
+        for stored in manager.stored():
+            yield stored.metadata, functools.partial(manager.opened, stored)
+        for stored in manager.retired.stored():
+            yield stored.metadata, functools.partial(manager.retired.opened, stored)
 
     def _find_frozen(
         self, step: int, wanted: dict[str, str | None], placed: dict[str, Any]
@@ -90,26 +119,31 @@ class Past:
         def of_a_state(state: TrainState, wanted: dict[str, Any]) -> dict[str, Any]:
             return {k: x for k, x in state.arrays().items() if k in wanted and not is_released(x)}
 
-        def of_a_checkpoint(stored: Stored, wanted: dict[str, Any]) -> dict[str, Any]:
-            own = {k: wanted[k] for k in sorted(wanted) if k in stored.metadata.arrays}
-            return self.handle.checkpoints.arrays(stored, own)
+        def of_a_checkpoint(metadata: Metadata, opened: _Opener, wanted: dict[str, Any]) -> Any:
+            with opened() as path:
+                own = {k: wanted[k] for k in sorted(wanted) if k in metadata.arrays}
+                return contents.read_arrays(path, metadata, own)
 
-        for state in filter(None, (self.live.value, self.handle.given)):
-            yield functools.partial(of_a_state, state)
-        for stored in self.handle.checkpoints.stored():
-            yield functools.partial(of_a_checkpoint, stored)
+        yield functools.partial(of_a_state, self.live.value)
+        for held in filter(None, (self._own, self.handle.given)):
+            yield held.arrays
+        for checkpoint in self._checkpoints():
+            yield functools.partial(of_a_checkpoint, *checkpoint)
         for kept in (one for one in self.journal.states if one.first and one.step > step):
             yield functools.partial(self.journal.states.arrays, kept)
 
-    def _checkpoint(self, stored: Stored, like: TrainState) -> TrainState:
-        contents.check_fits(stored.name, stored.metadata.arrays, like)
-        return self.handle.checkpoints.peek(stored, like)
+    def _read(self, metadata: Metadata, opened: _Opener, like: TrainState) -> TrainState:
+        contents.check_fits(metadata.step, metadata.arrays, like)
+        with opened() as path:
+            at_hand = contents.unchanged(metadata.arrays, self.live.value.arrays())
+            return contents.read_state(path, metadata, like, at_hand)
 
 
-def _as_given(given: TrainState, like: TrainState) -> TrainState:
-    contents.check_fits("at step 0", contents.split(given)[2].arrays, like)
-    arrays = {name: zeros(x) if is_released(x) else x for name, x in given.arrays().items()}
-    return TrainState(like.graph, like.leaves, like.key).with_arrays(arrays)
+def _as_given(given: Held, like: TrainState) -> TrainState:
+    metadata = contents.split(given.outline)[2]
+    contents.check_fits("at step 0", metadata.arrays, like)
+    state = contents.join(given.arrays(like.graph.names), metadata, like)
+    return TrainState(state.graph, state.leaves, like.key)
 
 
 def _is_lost(leaf: Any) -> bool:

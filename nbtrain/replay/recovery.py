@@ -2,6 +2,7 @@
 
 import contextlib
 
+from nbtrain.checkpoints.parking import Held
 from nbtrain.engine.state import TrainState
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Replay, most_exact
@@ -9,7 +10,7 @@ from nbtrain.replay.rereading import rereading
 
 
 def bring_back(past: Past, step: int, *, is_urgent: bool) -> bool:
-    """The state after `step` by an exact replay, or else the latest that is stored. False if there
+    """The state after `step` by a replay, or else the latest that is stored. False if there
     is none that fits the Trainer."""
     live, own = past.live, past.live.value
     for goal in dict.fromkeys([step][is_urgent:] + [x.step for x in past.starts if x.step <= step]):
@@ -23,15 +24,15 @@ def bring_back(past: Past, step: int, *, is_urgent: bool) -> bool:
 
 
 def _replayed(past: Past, step: int) -> TrainState | None:
-    def reach(replay: Replay) -> TrainState | None:
+    def reach(replay: Replay) -> Held | None:
         replay.go_to(step)
-        replay.lend()
-        state = replay.state
+        held = replay.park()
         replay.confirm(step)
-        return state if replay.is_exact else None
+        return held if replay.is_faithful else None
 
-    with rereading(past, None) as data:
-        return most_exact(past, data, reach)[1]
+    with rereading(past, None) as data, past.replaying(is_making_room=False):
+        held = most_exact(past, data, reach)[1]
+    return None if held is None else held.state()
 
 
 def _in_place_of(own: TrainState, state: TrainState, *, is_current: bool) -> TrainState:

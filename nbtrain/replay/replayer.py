@@ -10,6 +10,7 @@ import numpy as np
 from nbtrain import events
 from nbtrain.checkpoints import contents
 from nbtrain.checkpoints.contents import MismatchError
+from nbtrain.checkpoints.parking import Held
 from nbtrain.engine import digests
 from nbtrain.engine.data.spec import BatchSlice
 from nbtrain.engine.errors import UnreachableError
@@ -31,18 +32,28 @@ from nbtrain.tracking.format import changes, records
 
 T = TypeVar("T")
 _OF_CODE = ("optimizer", "trainable", "loss_fn", EDITED[0])
+_SAME_BITS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
 
 
 class Attempt(NamedTuple):
-    """A step that was computed, and not taken. `state` is the one before it."""
+    """A step that was computed, and not taken. `held` is the state before it."""
 
     step: int
-    state: TrainState
-    leaves: list[Any]  # that state's, in the devices' own memory
+    held: Held
     train: Step
     batches: BatchSlice
     batch: HostBatch
     is_finite: bool
+    bad_weights: list[str]  # that were not finite before
+
+    @property
+    def state(self) -> TrainState:
+        """That state without its large arrays."""
+        return self.held.outline
+
+    def leaves(self) -> list[Any]:
+        """That state's arrays, in the devices' own memory."""
+        return fetched(self.held.state().leaves)
 
 
 class Replay:
@@ -62,9 +73,12 @@ class Replay:
         self._other_state: int | None = None  # the first step whose digest differs
         # Since a digest last agreed, it has made steps that are not known to be the run's own.
         self._is_unconfirmed = self._is_unrecorded = False
+        self._may_be_rounding = True  # the run's own programs and data, and losses close to its own
+        self._is_parked = False
 
     @property
     def state(self) -> TrainState:
+        """The current state. While that is parked, it lacks its large arrays."""
         return self._live.value
 
     @property
@@ -72,8 +86,22 @@ class Replay:
         """Whether the steps so far agree with the record. Only after `confirm` is that final."""
         return not (self._parted or self._doubts) and self._other_state is None
 
+    @property
+    def is_equal_to_rounding(self) -> bool:
+        return self._may_be_rounding and not (self.is_exact or self._doubts)
+
+    @property
+    def is_faithful(self) -> bool:
+        """Whether what happens in it has happened in the run."""
+        return self.is_exact or self.is_equal_to_rounding
+
     def caveat(self) -> str:
         """Why it is not exact, in sentences."""
+        if self.is_equal_to_rounding:
+            return (
+                "The replay equals the run to rounding, and not to the bit. On a GPU, the same "
+                f'bits need XLA_FLAGS="{_SAME_BITS}", for the run and for its replay.'
+            )
         reasons = list(self._doubts)
         if self._other_state is not None and not self._parted:
             reasons.append(
@@ -93,9 +121,11 @@ class Replay:
             [f"Its values part from the recorded ones at step {min(self._parted):,}.", *reasons]
         )
 
-    def lend(self) -> None:
-        """The caller may keep the current state's arrays."""
-        self._live.lend()
+    def park(self) -> Held:
+        """The current state, for the caller to keep. A bulky one leaves the devices meanwhile."""
+        if not self._is_parked:
+            self._go_back_to(Held(self.state))
+        return self._held
 
     def seconds_to(self, step: int) -> float:
         """About how long `go_to` would take."""
@@ -110,9 +140,12 @@ class Replay:
         """
         if not from_here:
             self._start(step)
+        self._unpark()
         self._enter()
         while (at := self.state.counts.step) < step:
+            self._say(at, step, expected=(step - at) * self._history.seconds_per_step)
             for chunk in self.run(int(min(step, self._history.next_stop(at)))):
+                self._say(chunk.step, step)
                 self._check(chunk.step, chunk.metrics, chunk.replicas)
             self._check_the_state(at + 1)
             self._enter()
@@ -145,21 +178,23 @@ class Replay:
     def attempt(self) -> Attempt:
         """The next step."""
         assert self._executor is not None
+        self._unpark()
         live, batches = self._live, self.data.next_slice(self.state)
         self._doubts |= self.data.doubts
         program = self._executor.prepare(self.train, batches.spec)
-        state, step = live.value, live.value.counts.step + 1
+        step, bad_weights = self.state.counts.step + 1, non_finite_weights(self.state)
+        held = Held(self.state)
         live.lend()
         readout = results.read([self._executor.dispatch(program, batches, 0, {}, False)])
         failed = readout.first_divergence(self.train.is_loss) or readout.skipped.any()
         is_finite = not failed and not non_finite_weights(live.value)
         if self._history.skips.get(step) != changes.LISTED:
             self._check_the_state(step)
-        live.assign(state)
+        self._go_back_to(held)
         with np.errstate(all="ignore"):
             self._check(step, readout.per_step(), readout.per_step_and_replica())
-        seen = fetched(state.leaves)
-        return Attempt(step, state, seen, self.train, batches, self.data.host_batch(), is_finite)
+        batch = self.data.host_batch()
+        return Attempt(step, held, self.train, batches, batch, is_finite, bad_weights)
 
     def run(self, last: int) -> Iterator[events.Chunk]:
         """The training loop, within one stretch, with no evaluation and no record."""
@@ -183,14 +218,26 @@ class Replay:
 
     def trial(self, lr_scale: float, last: int) -> list[events.Chunk]:
         """The steps up to `last` at another rate. Afterwards the replay is where it was."""
-        state, doubts = self.state, dict(self._doubts)
-        self._live.lend()
+        held, doubts = self.park(), dict(self._doubts)
+        self.past.progress.say(f"trying lr_scale={lr_scale:.3g} up to step {last:,}", expected=0)
+        self._unpark()
         self._live.update(lr_scale=lr_scale)
         try:
             return list(self.run(last))
         finally:
-            self._live.assign(state)
+            self._go_back_to(held)
             self._doubts = doubts
+
+    def _go_back_to(self, held: Held) -> None:
+        self._held, self._is_parked = held, True
+        held.give_to(self._live)
+
+    def _unpark(self) -> None:
+        self._is_parked = False
+        self._live.take_back()
+
+    def _say(self, step: int, last: int, expected: float | None = None) -> None:
+        self.past.progress.say(f"replaying: step {step:,} of {last:,}", expected=expected)
 
     def _start(self, step: int) -> None:
         at = self.state.counts.step if self._executor and self.state.counts.step <= step else -1
@@ -198,6 +245,8 @@ class Replay:
         for start in (one for one in self.past.starts if at < one.step <= step):
             stretch = self._history.stretch_after(start.step)
             graph = self._setup_of(stretch).graph
+            if self._executor is not None:
+                self.park()
             try:
                 state = start.read(TrainState(graph, list(graph.structs), None))
             except (MismatchError, OSError) as error:
@@ -205,6 +254,7 @@ class Replay:
                 continue
             self._first, self._parted, self._doubts, self._other_state = start.step, [], {}, None
             self._is_unconfirmed = self._is_unrecorded = False
+            self._may_be_rounding = True
             self._take(state, stretch)
             self._entered = stretch if start.has_begun else None
             return
@@ -226,6 +276,7 @@ class Replay:
             self._take(self.state._replace(counts=counts, position=position), stretch)
             if stretch.digest is not None:
                 self._is_unconfirmed = digests.of_arrays(self.state.arrays()) != stretch.digest
+                self._may_be_rounding &= not (self._is_unconfirmed and step == self._first)
         self._entered = stretch
         self._live.update(lr_scale=self._history.lr_scale_after(step))
 
@@ -256,6 +307,7 @@ class Replay:
             state.arrays()
         )
         self._live.assign(state._replace(written=own.written, columns=self.past.live.value.columns))
+        self._is_parked = False
 
     def _setup_of(self, stretch: Stretch | None) -> Setup:
         return self.past.journal.setups.get(stretch.id if stretch else "", self._guess)
@@ -263,6 +315,7 @@ class Replay:
     def _check(self, last: int, metrics: Any, replicas: Any) -> None:
         if (step := self._history.first_difference(last, metrics, replicas)) is not None:
             self._parted.append(step)
+            self._may_be_rounding &= self._history.are_close(last, metrics)
         if not metrics.keys() & set(self._history.reader.keys(records.SCALAR)):
             self._is_unconfirmed = True
 
@@ -274,6 +327,9 @@ class Replay:
         is_same = history.has_trained_with(programs, first, step)
         self._is_unrecorded |= is_same is None or self.data.may_have_changed
         self._is_unconfirmed |= is_same is False
+        # Only where the same bits are not to be had do close losses vouch for unchecked data.
+        is_vouched_for = self.data.is_checked or self.past.live.mesh.platform == "gpu"
+        self._may_be_rounding &= is_same is True and is_vouched_for
         if step in history.digests:
             if digests.of_arrays(self.state.arrays()) == history.digests[step]:
                 self._is_unconfirmed = self._is_unrecorded = False
@@ -328,8 +384,9 @@ def most_exact(past: Past, data: Rereader, work: Callable[[Replay], T]) -> tuple
         except UnreachableError as error:
             errors.append(error)
             continue
-        if replay.is_exact or not data.can_be_read_again:
+        if replay.is_faithful or not data.can_be_read_again:
             return outcomes[-1]
+        replay.park()
     if not outcomes:
         raise errors[0]
     return outcomes[0]

@@ -42,7 +42,8 @@ class Rereader:
         self.is_at_hand = self.may_read or self._held is not None
         self.can_be_read_again = not (self.may_read and isinstance(data, Iterator))
         is_read_anew = self.may_read and self.can_be_read_again
-        self.may_have_changed = is_read_anew and not isinstance(data, Arrays)  # it has no digest
+        self.is_checked = isinstance(data, Arrays)  # by its digest
+        self.may_have_changed = is_read_anew and not self.is_checked
 
     def at(self, state: TrainState) -> Feed:
         """A feed at the state's position."""

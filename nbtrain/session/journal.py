@@ -13,11 +13,13 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from nbtrain import events
+from nbtrain._checks import notice
 from nbtrain.checkpoints import contents, kept_states
 from nbtrain.checkpoints.kept_states import Kept, KeptStates
 from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import digests, hosts
 from nbtrain.engine.execute.program import ChunkProgram
+from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.models.adapter import ModelGraph
 from nbtrain.engine.state import TrainState
@@ -25,6 +27,7 @@ from nbtrain.engine.step.steps import Step, Steps
 from nbtrain.fit.options import FitOptions
 from nbtrain.session.run_handle import RunHandle
 from nbtrain.tracking.format import records
+from nbtrain.tracking.manage import replay_cache
 
 PERIOD = 2.0  # seconds of training between two states, at least
 # Keeping a state is charged by its size and not by a clock, so that all processes agree.
@@ -162,6 +165,7 @@ class Journal:
             text = json.dumps(asdict(stretch))
             self.handle.writer.add(records.NOTE, records.JOURNAL, stretch.step + 1, text)
             known = {stretch.id, *(one.id for one in self._unwritten)}
+            self.handle.checkpoints.retired.drop_after(stretch.step)
             for kept in list(self.states):  # of the steps that a rewind has dropped
                 if kept.step >= stretch.step and kept.stretch not in known:
                     self.states.remove(kept)
@@ -194,9 +198,17 @@ class Journal:
         cost = _SECONDS_PER_ARRAY * (10 + len(state.leaves))
         cost += kept_states.size(state) / _BYTES_PER_SECOND
         self._since, self._period = 0.0, max(PERIOD, 1.25 * cost / _SHARE)
-        if cost <= self._credit:
+        kept = Kept(state.counts.step, self._stretch.id, first)
+        if self.lasting and not kept.step:
+            is_kept = self.states.add(kept, state, lasting=True)
+            if not (is_kept or non_finite_weights(state)) and hosts.is_first():
+                notice(
+                    "there is no room to keep this run's start, so explain and fork reach its "
+                    "first steps only from a Trainer with the same first weights and resume=True. "
+                    f"${replay_cache.VARIABLE} sets that room."
+                )
+        elif cost <= self._credit:
             self._credit -= cost
-            kept = Kept(state.counts.step, self._stretch.id, first)
             self.states.add(kept, state, lasting=self.lasting)
 
     def _forget_old_functions(self, newest: ChunkProgram) -> None:

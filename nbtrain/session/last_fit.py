@@ -6,6 +6,7 @@ from typing import Any
 from nbtrain._checks import notice
 from nbtrain.engine.live import LiveState
 from nbtrain.fit.args import FitArgs
+from nbtrain.fit.deadline import seconds_of
 from nbtrain.fit.options import FitOptions
 from nbtrain.tracking.format import changes
 
@@ -48,6 +49,7 @@ class LastFit:
         return {
             "epochs": schedule.last_epoch,
             "max_steps": total,
+            "max_time": seconds_of(args.max_time),
             "steps_per_epoch": schedule.steps_per_epoch,
             "steps_per_chunk": options.steps_per_chunk or "auto",
             "eval_every": schedule.eval_every,

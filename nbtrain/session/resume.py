@@ -30,6 +30,7 @@ class Resumable(NamedTuple):
     reminder: str  # of the functions that `Trainer.update` has replaced, which are not stored
     open_fit: dict[str, Any] | None  # the arguments of the last fit, unless that has finished
     is_forced: bool
+    has_masters: bool | None  # as the checkpoint says
 
 
 def find_resumable(spec: RunSpec, chosen: RunSource | None, *, is_forced: bool) -> Resumable | None:
@@ -54,7 +55,9 @@ def find_resumable(spec: RunSpec, chosen: RunSource | None, *, is_forced: bool) 
         reminder = _reminder(made, stored and stored.metadata)
         revision = [manifest.id, manifest.revision]
         open_fit = None if manifest.status == "finished" else manifest.last_fit
-        return folder.location, stored and stored.name, revision, new, reminder, open_fit, is_forced
+        masters = stored and stored.metadata.settings.get("master_weights", False)
+        name = stored and stored.name
+        return folder.location, name, revision, new, reminder, open_fit, is_forced, masters
 
     found = hosts.from_first(find)
     return None if found is None else Resumable(locations.at(found[0]), *found[1:])

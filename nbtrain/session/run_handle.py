@@ -11,13 +11,13 @@ from nbtrain.checkpoints.contents import MismatchError
 from nbtrain.checkpoints.directory import CheckpointDirectory
 from nbtrain.checkpoints.kept_states import KeptStates
 from nbtrain.checkpoints.manager import CheckpointManager, SavePolicy
+from nbtrain.checkpoints.parking import Held
 from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import hosts
 from nbtrain.engine.data.position import TrainingFeeds
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.weight_stats import non_finite_weights
-from nbtrain.engine.live import LiveState, without_zeros
-from nbtrain.engine.state import TrainState
+from nbtrain.engine.live import LiveState
 from nbtrain.events import Evaluation
 from nbtrain.fit.recorder import Store
 from nbtrain.session import abandoning
@@ -57,7 +57,7 @@ class RunHandle:
         self._has_trained = False  # in this fit
         # The state that the Trainer was built with, from a resume until the next fit. A replay of
         # the first steps may have no other.
-        self.given: TrainState | None = None
+        self.given: Held | None = None
         self.feeds = TrainingFeeds(live)
         if resumable is not None:
             self._resume(resumable)
@@ -183,8 +183,7 @@ class RunHandle:
             raise FileNotFoundError("There is no checkpoint yet: this Trainer has not trained.")
         self.take_up()
         self._live.pull()
-        self._live.assign(self.checkpoints.restore(self._live, which))
-        self._live.take_back()
+        self.checkpoints.restore(self._live, which)
         if isinstance(self.writer, FolderWriter):
             abandoning.remember(self.writer)
         self._rewind(lasting=(changes.CONFIG, *changes.FUNCTIONS))
@@ -306,13 +305,11 @@ class RunHandle:
         self._revisions = [revision]
         live.update(columns=source.known.columns)
         if name is not None:
-            if not any(kept.step == 0 for kept in KeptStates(folder)):
-                self.given = without_zeros(live.value)
             try:
-                live.assign(self.checkpoints.resume(live, name))
+                given = self.checkpoints.resume(live, name)
             except MismatchError as error:
                 raise ValueError(f"{error} {reminder}".strip()) from None
-            live.take_back()
+            self.given = None if any(not kept.step for kept in KeptStates(folder)) else given
         unsaved = hosts.from_first(lambda: _config_changes(source, live.value.counts.step))
         new = {changes.CONFIG + key: value for key, value in new_in_config.items() if name}
         for key, value in (unsaved | new).items():

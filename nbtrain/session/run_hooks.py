@@ -159,6 +159,11 @@ class RunHooks(Hooks):
         self.phase(None)
         return path
 
+    def settle(self) -> None:
+        with self._executor.clock.spending("saving"):
+            self.handle.checkpoints.wait()
+            hosts.from_first(self.handle.writer.settle)
+
     def before_recovery(self) -> None:
         self.was_lost = True
         self._journal.write_stretches(self.recorded_step + 1)

@@ -1,6 +1,8 @@
 """All that one Trainer owns: its state, its run, and the fit that moves them on."""
 
+import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,12 +12,15 @@ from nbtrain.checkpoints.settings import Settings
 from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.position import open_feed
-from nbtrain.engine.execute import evaluation
+from nbtrain.engine.data.spec import BatchSpec
+from nbtrain.engine.execute import evaluation, inspection, sizing
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.execute.inspection import DryRun
 from nbtrain.engine.execute.program_set import EarlierCalls
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.models.adapter import ModelAdapter
+from nbtrain.engine.step.steps import TrainStep
 from nbtrain.events import Evaluation
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import check_callbacks
@@ -35,10 +40,12 @@ from nbtrain.session.runners.reader import ReaderRunner
 from nbtrain.session.runners.runner import Runner
 from nbtrain.session.updates import Update, Updater
 from nbtrain.tracking.format import changes, records
+from nbtrain.tracking.manage import replay_cache
 from nbtrain.views.hosts import notebook
 from nbtrain.views.hosts.display import Display
 
 T = TypeVar("T")
+everyone: weakref.WeakSet["Session"] = weakref.WeakSet()
 
 
 class Session:
@@ -55,12 +62,14 @@ class Session:
         self.live, self.options = live, options
         self.handle = RunHandle(live, spec, settings, resumable)
         self._earlier, self.sizers = EarlierCalls(), Sizers(ChunkSizer)
+        self._take_parts(settings.accumulate)
         self.updater = Updater(live, self.handle, options.steps, self._earlier)
         self.journal = Journal(live, self.handle, options.steps)
         self.recipes = RecipeBook(live, self.handle, is_resumed=resumable is not None)
         self.recipes.is_guarded = resumable is not None and not resumable.is_forced
         self.mailbox, self.last_fit = Mailbox(), LastFit(resumable and resumable.open_fit)
         self.runner: Runner | None = None  # of the running fit, or else of the last
+        everyone.add(self)
 
     def executor(self, *, guard: bool = False) -> Executor:
         """A new one for each call, so that each traces the user's code as it is then."""
@@ -79,6 +88,7 @@ class Session:
         live, handle, before = self.live, self.handle, self.runner
         self._end_previous_fit("fit")
         self.check()
+        replay_cache.given_budget()
         if before and before.outcome == "finished":
             self.last_fit.finish()
         args = self.last_fit.completed(given, live)
@@ -86,6 +96,8 @@ class Session:
         options = fit_options(self.options, args, live, handle.feeds, has_reader, halt)
         self._retry_a_failed_save()
         if not self._has_work(options):
+            if self.recipes.is_guarded and not options.feed.one_shot:
+                self.recipes.pass_by(options.steps.train, open_feed(args.data, live).spec())
             if options.display in ("widget", "static") and live.value.counts.step:
                 notebook.show([handle.open()], compare=False, display="widget")  # as the cell had
                 notebook.mark_shown(handle.open())
@@ -93,6 +105,10 @@ class Session:
         if before and before.status.divergence and before.options.stop_on_nan & options.stop_on_nan:
             handle.check_finite("training cannot go on from them")
         self._warn_of_past_skips(options.schedule.skipped)
+        if handle.settings.is_unsized:
+            live.pull()
+            with handle.failing_early():
+                self._choose_parts(options.feed.spec(), guard=options.guard)
         if options.guard and handle.is_open:
             skipped = hosts.from_first(self._skipped_lately)
             options = dataclasses.replace(options, skipped_before=tuple(skipped))
@@ -160,6 +176,16 @@ class Session:
             return self.mailbox.call(action, lambda: read(self.executor()))
         return read(Executor(self.live.snapshot()))
 
+    def dry_run(self, data: Any, *, guard: bool) -> DryRun:
+        def look(feed: Feed) -> DryRun:
+            if self.handle.settings.is_unsized:
+                with contextlib.suppress(MemoryError):  # then it shows that the whole does not fit
+                    self._choose_parts(feed.spec(), guard=guard)
+                self.handle.settings.is_unsized = True  # the first fit may have other data
+            return inspection.dry_run(self.executor(guard=guard), self.options.steps.train, feed)
+
+        return self.at_a_batch("dry_run", data, look)
+
     def lasting_adapter(self) -> ModelAdapter:
         """A pytree's adapter, with arrays that no later step donates."""
         if self.mailbox.is_beside_a_fit:
@@ -173,6 +199,19 @@ class Session:
             return look(self.handle.feeds.at_a_batch(data))
 
         return self.mailbox.call(action, call) if self.mailbox.is_beside_a_fit else call()
+
+    def _choose_parts(self, spec: BatchSpec | None, *, guard: bool) -> None:
+        """Settle `accumulate="auto"`."""
+        if spec is not None and isinstance(train := self.options.steps.train, TrainStep):
+            trials, settings = Executor(self.live, guard=guard), self.handle.settings
+            count = sizing.fewest_parts(trials, train, spec)
+            settings.accumulate, settings.is_unsized = hosts.from_first(lambda: count), False
+            self._take_parts(settings.accumulate)
+
+    def _take_parts(self, count: int) -> None:
+        steps = self.options.steps
+        if isinstance(steps.train, TrainStep) and steps.train.microbatches != count:
+            steps.train = dataclasses.replace(steps.train, microbatches=count)
 
     def _end_previous_fit(self, action: str) -> None:
         if self.runner is not None:

@@ -13,8 +13,7 @@ import optax
 import pytest
 
 import nbtrain
-from nbtrain.checkpoints import array_store
-from nbtrain.engine import state
+from nbtrain.checkpoints import array_store, parking
 from nbtrain.session import abandoning
 from tests import jobs
 from tests.jobs import X, checkpoints, line_data, line_trainer
@@ -232,8 +231,8 @@ def test_a_checkpoint_is_on_the_disk_before_an_older_one_goes(monkeypatch, goes_
 
 
 def test_an_interrupted_restore_changes_nothing(monkeypatch):
-    monkeypatch.setattr(state, "BULKY_BYTES", 0)
-    monkeypatch.setattr(state, "_LARGE_LEAF_BYTES", 0)
+    monkeypatch.setattr(parking, "BULKY_BYTES", 0)
+    monkeypatch.setattr(parking, "_LARGE_LEAF_BYTES", 0)
     trainer, twin = (
         jobs.net_trainer(optimizer=optax.adam(0.1), fsdp=True, devices=2) for _ in "ab"
     )

@@ -6,8 +6,7 @@ import pytest
 from flax import nnx
 
 import nbtrain
-from nbtrain.checkpoints import array_store
-from nbtrain.engine import state
+from nbtrain.checkpoints import array_store, parking
 from tests import jobs
 
 DATA = nbtrain.Arrays(jobs.rows(32), 8)
@@ -16,7 +15,7 @@ WIDTH = 1031  # no other test's arrays have it
 
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
-    monkeypatch.setattr(state, "BULKY_BYTES", 0)
+    monkeypatch.setattr(parking, "BULKY_BYTES", 0)
     monkeypatch.setattr(array_store, "_READ_ELEMENTS", 2**14)
 
 
@@ -27,7 +26,7 @@ def make(name="job", **options):
     return nbtrain.Trainer(model, optax.adam(0.01), jobs.classify, **options)
 
 
-def test_only_the_old_weights_are_held_while_a_checkpoint_is_read(monkeypatch):
+def test_nothing_old_is_held_while_a_checkpoint_is_read(monkeypatch):
     def read(*arguments, real=array_store.read):
         kernels = [x for x in jax.live_arrays() if x.shape == (8, WIDTH)]
         held.append(len({x.unsafe_buffer_pointer() for x in kernels}))
@@ -38,7 +37,7 @@ def test_only_the_old_weights_are_held_while_a_checkpoint_is_read(monkeypatch):
     monkeypatch.setattr(array_store, "read", read)
     trainer.restore(2)
     trainer.fit(DATA, max_steps=8)
-    assert held == [1]
+    assert held == [0]
     (whole := make("whole")).fit(DATA, max_steps=8)
     jobs.assert_same_bits(trainer.optimizer, whole.optimizer)
     jobs.assert_same_bits(make().model, whole.model)

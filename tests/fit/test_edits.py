@@ -125,7 +125,7 @@ def test_an_edit_counts_everywhere_from_the_next_call(cell, kind):
     if "print" in kind:
         assert (old_words, new_words) == ({"old"}, {"new"})
     elif kind != "pure_callback":  # what Python does with the values is not in the program
-        assert cell("print(trainer.run.changes().values.tolist())") == "[[2, 'code', 'edited']]\n"
+        assert cell("print(jobs.changes(trainer.run))") == "[[2, 'code', 'edited']]\n"
 
 
 def test_a_bug_under_jit_is_gone_once_it_is_fixed():
@@ -150,10 +150,8 @@ def test_an_edit_beside_an_update_is_recorded():
     trainer.fit(numbered(2), steps=1, save_every=False)
     shift = 2
     trainer.update(reset=True)
-    assert trainer.fit(numbered(2), steps=1, save_every=False).changes()["name"].tolist() == [
-        "code",
-        "reset",
-    ]
+    made = trainer.fit(numbered(2), steps=1, save_every=False).changes()
+    assert made["name"].tolist() == ["code", "reset", "recipe.globals.shift"]
 
 
 def test_dry_run_sees_an_edit():
@@ -201,7 +199,8 @@ def test_one_fit_has_one_objective_when_a_callback_changes_a_global(known):
     trainer = counter_trainer(loss_fn=lambda model, batch: echo(model, batch + shift[0]))
     run = trainer.fit(data, epochs=2, steps_per_chunk=1, callbacks=[edit], save_every=False)
     assert losses(trainer) == ([0] * 6 if known else [0, 0, 100, 100, 100, 100])
-    assert run.changes().values.tolist() == ([] if known else [[2, "code", "edited"]])
+    edited = [[2, "code", "edited"], [2, "recipe.globals.shift", [[0], [100]]]]
+    assert run.changes().values.tolist() == ([] if known else edited)
 
 
 @pytest.mark.parametrize(

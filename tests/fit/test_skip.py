@@ -78,7 +78,10 @@ def test_the_guard_is_no_edit_and_a_run_without_a_finite_step_is_told():
     trainer.update(optimizer=optax.sgd(np.inf))
     with pytest.warns(UserWarning, match="diverged at step 54"):
         run = trainer.fit(jobs.numbered(3), steps=120, skip="non-finite")
-    assert (jobs.updates(trainer), set(run.changes().name)) == (3, {"optimizer", "skip"})
+    assert (jobs.updates(trainer), set(run.changes().name)) == (
+        3,
+        {"optimizer", "recipe.optimizer.learning_rate", "skip"},
+    )
 
 
 def test_what_skip_takes():

@@ -103,7 +103,7 @@ def test_adam_keeps_its_state_when_it_moves_into_a_chain(reset, capsys):
     plain_steps(reference, second, None if reset else (optax.EmptyState(), state), BATCHES[3:])
     jobs.assert_close(trainer.model, reference)
     assert ("may be past its end" in "".join(capsys.readouterr())) != reset
-    assert [name for _, name, _ in changes(trainer)] == ["reset"] * reset + ["optimizer"]
+    assert [row[1] for row in jobs.changes(trainer.run)] == ["reset"] * reset + ["optimizer"]
 
 
 def test_injected_hyperparameters_are_the_new_optimizers_and_survive_unfreezing():

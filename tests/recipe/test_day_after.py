@@ -53,7 +53,7 @@ EDITS = {
     "own schedule": ("0.5**", "0.9**", ("1e-2, w", "lambda n: 0.5**n / 99, w"), 3, "in <lambda>"),
     "decay": ("decay=0.01", "decay=0.5", None, 2, "optimizer.weight_decay is 0.01 in"),
     "momentum": ("1e-2, w", "1e-2, 0.5, w", None, 3, "optimizer.b1 is 0.9 in"),
-    "optimizer": ("adamw", "lion", None, 3, "and scale_by_lion, "),
+    "optimizer": ("adamw", "lion", None, 2, "and lion+"),
     "activation": ("nnx.relu", "nnx.gelu", None, 1, "model.layers.1 is relu in base and gelu in"),
     "width": ("(0), 16", "(0), 24", None, 1, "model.layers.0.out_features is 16 in base and 24"),
     "dropout": ("Dropout(0.1", "Dropout(0.5", None, 1, "model.layers.2.rate is 0.1 in"),
@@ -74,7 +74,7 @@ EDITS = {
     "shuffling": (*SHUFFLED, None, 1, "data.shuffle is False in"),
     "its seed": ("shuffle=True", "shuffle=True, seed=1", SHUFFLED, 1, "data.seed is 0 in"),
     "first weights": ("Rngs(0)", "Rngs(1)", None, 1, "the first weights differ"),
-    "frozen": ("NAME,", "NAME, trainable=nnx.PathContains(3),", None, 2, "model.trainable is 212"),
+    "frozen": ("NAME,", "NAME, trainable=nnx.PathContains(3),", None, 2, "trainable is not set in"),
 }
 REWORDINGS = {
     "variable": ("logits", "scores"),

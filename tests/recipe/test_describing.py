@@ -44,7 +44,7 @@ def test_an_nnx_job():
     run = trained(trainer, data)
     assert_has(
         run.recipe,
-        optimizer="scale_by_adam, add_decayed_weights, scale",
+        optimizer="adam+add_decayed_weights",
         optimizer__learning_rate=1e-3,
         optimizer__weight_decay=0.1,
         model="Net",
@@ -108,7 +108,7 @@ def test_an_equinox_module():
 @pytest.mark.parametrize(
     ("tx", "expected"),
     [
-        (optax.sgd(0.1, 0.9), {"": "trace, scale", "learning_rate": 0.1, "decay": 0.9}),
+        (optax.sgd(0.1, 0.9), {"": "trace", "learning_rate": 0.1, "decay": 0.9}),
         (optax.adafactor(0.1), {"learning_rate": 0.1}),
         (
             optax.inject_hyperparams(optax.adam)(0.1),
@@ -147,7 +147,7 @@ def test_numbers_come_from_globals_and_closures_and_texts_never():
         return loss_fn
 
     calls, cfg = [0], types.SimpleNamespace(inner=types.SimpleNamespace(scale=np.float32(0.1)))
-    model = {"w": jnp.zeros(4), "token": "hunter2" * 5}
+    model = {"w": jnp.zeros(4), "token": Settings.secret, "kind": "gelu"}
     loss_fn = functools.partial(make(3.0, "hunter2"), shift=1.5)
     run = trained(line_trainer(loss_fn=loss_fn, model=model))
     read = {k.removeprefix("globals."): x for k, x in run.recipe.items() if "globals." in k}
@@ -159,7 +159,21 @@ def test_numbers_come_from_globals_and_closures_and_texts_never():
         "Settings.smoothing": 0.25,
         "cfg.inner.scale": 0.1,
     }
-    assert "hunter2" not in json.dumps([run.recipe, run.code])
+    assert (
+        "hunter2" not in json.dumps([run.recipe, run.code]) and run.recipe["model.kind"] == "gelu"
+    )
+
+
+def test_which_weights_train_and_how_they_are_labelled_counts():
+    def train(tx=None, **options):
+        model = {"w": jnp.zeros(4), "v": jnp.zeros(4)}
+        return trained(line_trainer(tx, lambda p, b: b["x"] @ (p["w"] + p["v"]), model, **options))
+
+    one, other = (train(trainable={"w": flag, "v": not flag}) for flag in (True, False))
+    assert "trainable is w in run and v in run-2" in repr(nbtrain.diff(one, other))
+    parts = {"a": optax.sgd(0.1), "b": optax.sgd(0.2)}
+    one, other = (train(optax.partition(parts, {"w": w, "v": v})) for w, v in ("ab", "ba"))
+    assert not nbtrain.diff(one, other).same
 
 
 def test_only_a_lambda_is_taken_from_its_line():

@@ -115,7 +115,45 @@ def test_a_change_within_a_fit_has_both_values():
     assert rows(run)[1:] == [[2, "recipe.optimizer.learning_rate", [0.01, 0.001]]]
     other = job(name="other", rate=0.001).fit(DATA, steps=3, save_every=False)
     assert "optimizer.learning_rate is 0.01 in job" in repr(diff := nbtrain.diff(run, other))
-    assert run.recipe == other.recipe and not diff.same
+    assert diff.settings["job"].to_dict() == {
+        "recipe.earlier.optimizer.learning_rate": "0.01 up to step 2"
+    }
+    assert not diff.same
+
+
+def scaled(loss, settings):
+    return loss * settings.get("scale")
+
+
+@pytest.mark.parametrize("edit", ["whole config", "text", "function"])
+def test_an_edit_outside_the_function_is_refused_too(edit):
+    def loss_fn(params, batch):
+        loss = criterion(batch["x"] @ params["w"], batch["y"])
+        return scaled(loss if kind == "plain" else jnp.log1p(loss), settings)
+
+    settings, kind, criterion = {"scale": 1.0}, "plain", optax.l2_loss
+    job(loss_fn).fit(DATA, steps=1)
+    settings = {"scale": 2.0} if edit == "whole config" else settings
+    kind = "log" if edit == "text" else kind
+    criterion = optax.huber_loss if edit == "function" else criterion
+    with pytest.raises(ValueError, match="settings.scale is 1.0|in kind|in criterion"):
+        job(loss_fn).fit(DATA, steps=1)
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint was trained on")
+def test_a_script_that_restarts_is_not_refused_for_its_stages_or_its_batch_size():
+    def script(stages, size):
+        def loss_fn(params, batch):
+            return with_tanh(params, batch).sum() / size + beta * params["w"].sum()
+
+        trainer = job(loss_fn, name=f"job {stages % 2}")
+        for beta in range(stages):
+            trainer.fit(
+                nbtrain.Arrays({"x": jobs.X, "y": jobs.X[:, 0]}, size), max_steps=size + beta
+            )
+        return trainer.step
+
+    assert [script(2, 8), script(4, 8), script(1, 8), script(1, 16)] == [9, 11, 8, 16]
 
 
 def test_a_sweep_is_refused_too():

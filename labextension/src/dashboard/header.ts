@@ -80,7 +80,8 @@ function facts({ step, progress: p, status, source, parent }: RunView): [string,
   const outOf = (done: number, total: number | null) =>
     whole(done) + (total ? ` / ${whole(total)}` : "");
   const rate = (value: number | null) => (value ? short(value) : "–");
-  const left = p.total_steps && p.steps_per_second && (p.total_steps - step) / p.steps_per_second;
+  const toEnd = p.total_steps && p.steps_per_second && (p.total_steps - step) / p.steps_per_second;
+  const left = Math.min(toEnd || Infinity, p.seconds_left ?? Infinity);
   const steps: [string, string] = ["Step", outOf(step, p.total_steps)];
   const elapsed: [string, string] = ["Elapsed", duration(p.seconds)];
   if (source === "tensorboard") return [steps];
@@ -99,7 +100,9 @@ function facts({ step, progress: p, status, source, parent }: RunView): [string,
     ["Steps/s", rate(p.steps_per_second)],
     ["FLOP/s", rate(p.flops_per_second)],
     ...(p.peak_flops ? [["Of peak", share] as [string, string]] : []),
-    status === "running" ? ["Time left", left ? duration(Math.max(0, left)) : "–"] : elapsed,
+    status === "running"
+      ? ["Time left", left < Infinity ? duration(Math.max(0, left)) : "–"]
+      : elapsed,
     ["Devices", devices ? `${devices} × ${[...kinds].join(", ")}` : "–"],
     ["Checkpoint", p.checkpoint === null ? "none" : `step ${whole(p.checkpoint)}`],
     ...(parent

@@ -6,8 +6,12 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Executor, Future
+from dataclasses import dataclass
+from typing import Any
 
 import jax
+
+from nbtrain.engine.mesh import put
 
 KEPT_PROGRAMS = 64
 
@@ -39,7 +43,16 @@ class Executable:
         return self._job.result()
 
 
+@dataclass(eq=False)
+class Placed:
+    """A constant on the devices. It holds its `source`, whose id it is known by."""
+
+    source: Any
+    array: jax.Array
+
+
 _lock = threading.Lock()
+_placed: weakref.WeakValueDictionary[Hashable, Placed] = weakref.WeakValueDictionary()
 _alive: weakref.WeakValueDictionary[Hashable, Executable] = weakref.WeakValueDictionary()
 _recent: OrderedDict[Executable, None] = OrderedDict()
 
@@ -54,6 +67,13 @@ def find(key: Hashable, *, keep: bool) -> Executable:
         while len(_recent) > KEPT_PROGRAMS:
             _recent.popitem(last=False)
     return executable
+
+
+def place(constant: Any, sharding: Any) -> Placed:
+    """One copy on the devices for all programs that close over an array, while any does."""
+    if (placed := _placed.get(key := (id(constant), sharding))) is None:
+        _placed[key] = placed = Placed(constant, put(constant, sharding))
+    return placed
 
 
 def clear() -> None:

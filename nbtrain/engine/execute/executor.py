@@ -18,6 +18,7 @@ from nbtrain.engine.mesh import put
 from nbtrain.engine.step.steps import Step
 
 _IN_FLIGHT = 28  # JAX itself makes the host wait at 32
+_IN_FLIGHT_BYTES = 32 * 2**20  # of their results, unless there are only two
 
 
 class Executor:
@@ -60,6 +61,7 @@ class Executor:
         return dispatch
 
     def prepare(self, step: Step, spec: BatchSpec) -> ChunkProgram:
+        """The compiled program."""
         program = self.programs.find(step, spec)
         if program is None or not program.compiled:
             tell = self.on_phase or (lambda name: None)
@@ -78,7 +80,7 @@ class Executor:
         carry: dict[str, Any],
         skip: bool,
     ) -> Dispatch:
-        room = self._max_in_flight
+        room = min(self._max_in_flight, max(2, _IN_FLIGHT_BYTES // max(1, program.output_bytes)))
         if batches.is_bulky:  # no more than two such stacks are in use
             room = min(room, max(2, batches.spec.capacity // program.capacity))
         while len(self._in_flight) >= room:

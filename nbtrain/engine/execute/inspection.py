@@ -12,6 +12,7 @@ import numpy as np
 from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
+from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import fetched
 from nbtrain.engine.step.metrics import Rows, measure
@@ -49,10 +50,10 @@ class DryRun:
     def __repr__(self) -> str:
         verdict = "the backend gives no limit"
         if self.memory_limit is not None:
-            verdict = f"{'fits' if self.fits else 'does not fit'} in {_mib(self.memory_limit)}"
+            verdict = f"{'fits' if self.fits else 'does not fit'} in {mib(self.memory_limit)}"
         collectives = ", ".join(f"{count} {kind}" for kind, count in self.collectives.items())
         return (
-            f"memory per device  {_mib(self.memory_per_device)} ({verdict})\n"
+            f"memory per device  {mib(self.memory_per_device)} ({verdict})\n"
             f"flops per step     {self.flops_per_step:.3g}\n"
             f"collectives        {collectives or 'none'}"
         )
@@ -62,15 +63,21 @@ def dry_run(executor: Executor, step: Step, feed: Feed) -> DryRun:
     spec = feed.spec()
     assert spec is not None
     program = executor.prepare(step, spec)
-    memory, hlo = program.compiled.memory_analysis(), program.compiled.as_text()
-    used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    hlo = program.compiled.as_text()
     return DryRun(
-        memory_per_device=used - memory.alias_size_in_bytes + memory.generated_code_size_in_bytes,
+        memory_per_device=memory_of(program),
         memory_limit=executor.live.mesh.memory_limit(),
         flops_per_step=program.flops,
         collectives=dict(collections.Counter(_COLLECTIVE.findall(hlo))),
         hlo=hlo,
     )
+
+
+def memory_of(program: ChunkProgram) -> int:
+    """The bytes that a compiled program takes on each device."""
+    memory = program.compiled.memory_analysis()
+    used = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return int(used - memory.alias_size_in_bytes + memory.generated_code_size_in_bytes)
 
 
 def debug(live: LiveState, step: Step, feed: Feed) -> Any:
@@ -91,5 +98,5 @@ def debug(live: LiveState, step: Step, feed: Feed) -> Any:
     return returned
 
 
-def _mib(size: int) -> str:
+def mib(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB"

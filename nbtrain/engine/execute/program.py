@@ -14,20 +14,21 @@ import numpy as np
 
 from nbtrain.engine import digests
 from nbtrain.engine.data.spec import BatchSpec
-from nbtrain.engine.execute import cache
-from nbtrain.engine.mesh import MeshConfig, is_split, put
+from nbtrain.engine.execute import cache, flops
+from nbtrain.engine.mesh import MeshConfig, is_split
 from nbtrain.engine.models.adapter import SURGERY, replaced
 from nbtrain.engine.state import TrainState
-from nbtrain.engine.step import flops
+from nbtrain.engine.step import guard as guards
+from nbtrain.engine.step import precision
 from nbtrain.engine.step.constants import Constants
 from nbtrain.engine.step.fingerprint import Fingerprint
 from nbtrain.engine.step.forward import Forward
-from nbtrain.engine.step.guard import guarded
 from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor
 from nbtrain.engine.step.products import flattened
 from nbtrain.engine.step.steps import Fixed, Step, StepInput
 from nbtrain.engine.step.tracing import trace
 
+NOT_FINITE, OVERFLOW = 1, 2
 _MAX_STEPS = 4096
 _MAX_OUTPUT_BYTES = 16 * 2**20
 _MAX_SHARED_BYTES = 2**20  # a program that has copied more of the user's arrays counts as data
@@ -42,7 +43,8 @@ class ChunkProgram:
     the same machine code in every fit. Where a loop would slow the step down, the program is
     `stepwise`: the same body without the loop, dispatched back to back.
 
-    With `guard`, it skips each step that is not finite, and the table's last column marks those.
+    With `guard` it skips each step that is not finite, and under a loss scale each that overflows.
+    The table's last column then has `NOT_FINITE` or `OVERFLOW` for those.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class ChunkProgram:
             if one.reduce in ("sum", "mean") and not _is_count(one)
         }
         self.guard, self._losses = guard and step.training, tuple(filter(step.is_loss, self.means))
+        self.may_skip = self.guard or (step.training and bool(graph.loss_scale))
         self._weighted = [i for i, m in enumerate(self.means.values()) if m.weight is not None]
         self._scaled = [(i, m.scale) for i, m in enumerate(self.means.values()) if m.scale != 1]
         self.names = {name: bool(mean.total.shape) for name, mean in self.means.items()}
@@ -91,6 +94,7 @@ class ChunkProgram:
         step_bytes = 8 * len(self.means) + sum(math.prod(x.shape) * x.dtype.itemsize for x in each)
         roomy = max(1, _MAX_OUTPUT_BYTES // max(1, step_bytes))
         self.capacity = 1 if self.stepwise else min(spec.capacity, _MAX_STEPS, roomy)
+        self.output_bytes = self.capacity * step_bytes
         self.compiled: Any = None
         self._executable: cache.Executable | None = None
 
@@ -101,7 +105,8 @@ class ChunkProgram:
     @functools.cached_property
     def constants(self) -> list[jax.Array]:
         pairs = zip(self._constants.values, self._constant_structs, strict=True)
-        return [put(value, struct.sharding) for value, struct in pairs]
+        self._placed = [cache.place(value, struct.sharding) for value, struct in pairs]
+        return [one.array for one in self._placed]
 
     @functools.cached_property
     def identity(self) -> int:
@@ -202,7 +207,7 @@ class ChunkProgram:
         settings = [
             pair for pair in jax.config.values.items() if not _SILENT_SETTINGS.search(pair[0])
         ]
-        guard = self.guard and (self._losses, self.graph.streams())
+        guard = self.may_skip and (self.guard, self._losses, self.graph.streams())
         loop = self.capacity, self.stepwise, self.spec.shapes
         return inputs, outputs, self.training, guard, loop, repr(settings)
 
@@ -232,17 +237,19 @@ class ChunkProgram:
             leaves = dict(zip(self.written + self.unwritten, written + others, strict=True))
             batch = self.spec.read(stack, pool, start + i, mesh)
             given = StepInput(batch, key, first_step + i * self.training, first_index + i, lr_scale)
-            before, sound = list(map(mesh.fetched, replaced(structs, leaves), structs)), None
+            before = list(map(mesh.fetched, replaced(structs, leaves), structs))
             changes, measures = step(before, given)
-            if self.guard:
-                losses = [measures[name].total for name in self._losses]
-                sound, changes = guarded(losses, before, changes, self.graph.streams())
+            sound = fault = None
+            if self.may_skip:
+                sound = (fault := self._fault(before, changes, measures)) == 0
+                always = {*self.graph.streams(), *self.graph.loss_scale}
+                changes = guards.only_if(sound, before, changes, always)
             written = [mesh.stored(changes[j], structs[j]) for j in self.written]
-            table = mesh.constrain(_store(table, self._row(measures, sound), i), mesh.by_rows(1))
+            table = mesh.constrain(_store(table, self._row(measures, fault), i), mesh.by_rows(1))
             tensors = {k: _fold(held, measures[k], i, sound) for k, held in tensors.items()}
             return written, table, tensors
 
-        columns = len(self.means) + len(self._weighted) + self.guard
+        columns = len(self.means) + len(self._weighted) + self.may_skip
         table = jnp.zeros((self.capacity, mesh.num_replicas, columns), self._dtype)
         tensors = {
             name: jnp.zeros(_leading(one, self.capacity) + one.x.shape, one.x.dtype)
@@ -252,12 +259,24 @@ class ChunkProgram:
         zero = np.int32(0)
         return body(0, carry) if self.stepwise else jax.lax.fori_loop(zero, count, body, carry)
 
-    def _row(self, measures: Any, sound: Any) -> jax.Array:
+    def _fault(self, before: list[Any], changes: Any, measures: Any) -> Any:
+        """Why the step is skipped, or 0."""
+        fault: Any = 0
+        if self.guard:
+            losses = [measures[name].total for name in self._losses]
+            fault = jnp.where(guards.is_sound(losses, before, changes), 0, NOT_FINITE)
+        if self.graph.loss_scale:
+            fault = jnp.where(
+                precision.has_overflowed(self.graph, before, changes), OVERFLOW, fault
+            )
+        return fault
+
+    def _row(self, measures: Any, fault: Any) -> jax.Array:
         """One step's sums and weights, `[replicas, columns]`. A global value sits at replica 0."""
         replicas = self._mesh.num_replicas
         means = [measures[name] for name in self.means]
         columns = [mean.total for mean in means] + [means[i].weight for i in self._weighted]
-        columns += [] if sound is None else [~sound]
+        columns += [] if fault is None else [fault]
         columns = [x if x.ndim else jnp.where(jnp.arange(replicas) == 0, x, 0) for x in columns]
         if not columns:
             return jnp.zeros((replicas, 0), self._dtype)

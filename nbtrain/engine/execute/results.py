@@ -28,9 +28,12 @@ class Dispatch:
 
     def skipped(self) -> np.ndarray:
         """For each step, whether its update was left out."""
+        return (self.faults() != 0) | self.discarded
+
+    def faults(self) -> np.ndarray:
+        """For each step, why the program has skipped it, or 0."""
         self.fetch()
-        guarded = self.table[:, 0, -1] != 0 if self.program.guard else np.zeros(self.count, bool)
-        return guarded | self.discarded
+        return self.table[:, 0, -1] if self.program.may_skip else np.zeros(self.count)
 
     def is_ready(self) -> bool:
         return isinstance(self.table, np.ndarray) or bool(self.table.is_ready())
@@ -122,7 +125,7 @@ def read(dispatches: Sequence[Dispatch]) -> Readout:
     for dispatch in dispatches:
         program, steps = dispatch.program, slice(start, start := start + dispatch.count)
         rows[steps] = program.spec.rows
-        if program.guard or dispatch.discarded:
+        if program.may_skip or dispatch.discarded:
             skipped[steps] = dispatch.skipped()
         if list(program.names) == list(names):
             program.unpack(dispatch.table, by_replica[..., steps])

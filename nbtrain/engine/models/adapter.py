@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -25,11 +25,18 @@ class Gradient(NamedTuple):
     observe: Callable[..., None] | None = None
 
 
+class Shadows(NamedTuple):
+    """Whether 16-bit weights have float32 masters, and the decay of an average, if there is one."""
+
+    masters: bool = False
+    ema: float | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class ModelGraph(abc.ABC):
     """All about a model and its optimizer but their arrays. Its methods are pure.
 
-    Programs are compiled for one such object. The last four fields are indices of leaves.
+    Programs are compiled for one such object. Its integers are indices of leaves.
     """
 
     names: tuple[str, ...]
@@ -38,6 +45,16 @@ class ModelGraph(abc.ABC):
     params: tuple[int, ...]
     trainable: tuple[int, ...]
     overwritten: tuple[int, ...]  # by their gradients, as the scales of Flax's fp8 layers are
+    _: KW_ONLY
+    shadows: Shadows = field(default_factory=Shadows)
+    masters: dict[int, int] = field(default_factory=dict)  # by their weights
+    averages: dict[int, int] = field(default_factory=dict)
+    loss_scale: tuple[int, ...] = ()  # the scale, and the finite steps since it has changed
+
+    @property
+    def count(self) -> int:
+        """How many of the leaves the user's objects hold. The shadows come after those."""
+        return len(self.names) - len(self.masters) - len(self.averages) - len(self.loss_scale)
 
     @property
     def differentiated(self) -> tuple[int, ...]:
@@ -118,6 +135,7 @@ class ModelAdapter(abc.ABC):
     model: Any
     optimizer: Any
     state: Any = None
+    shadows = Shadows()
     is_immutable = all_in_eval_mode = False
     filter_example: str  # for an error's advice
 

@@ -15,10 +15,22 @@ from flax import linen, nnx
 
 from nbtrain.engine import digests
 from nbtrain.engine.models.optimizers import is_state
-from nbtrain.engine.user_code import is_optimizer, is_users, plain_number
+from nbtrain.engine.user_code import closure_of, is_optimizer, is_users, plain_number
 
-_WORD = re.compile(r"[\w.+-]{0,24}")  # a longer text could be a path or a secret
+_WORD = re.compile(r"[\w.+-]{0,24}")
+_WORDS = ("SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL", "bfloat16", "float16", "float32")
 _MAX_DEPTH, _MAX_ITEMS = 32, 10_000
+
+
+class Text(str):
+    """A model's attribute that is a string. It could be a path or a secret."""
+
+    def shown(self, code: str) -> str:
+        """The text, if it is a word that JAX has a meaning for, or that the user's code spells."""
+        is_spelt = f'"{self}"' in code or f"'{self}'" in code
+        if _WORD.fullmatch(self) and (is_spelt or self in _WORDS or hasattr(jax.nn, self)):
+            return str(self)
+        return f"a text ({digests.of_all([str(self)])[:4]})"
 
 
 class Layers:
@@ -56,16 +68,23 @@ def note_linen_layer(found: dict[str, Any], layer: Any) -> None:
         found |= {} if path in found else Layers(layer, path).found
 
 
-def function_name(function: Any) -> str:
+def function_name(function: Any, *, with_numbers: bool = False) -> str:
     """Such as "relu", "gelu(approximate=False)", or for a library's closure what has made it."""
     if isinstance(function, functools.partial):
-        fixed = [str(_plain(x)) for x in function.args]
-        fixed += [f"{name}={_plain(x)}" for name, x in function.keywords.items()]
-        return f"{function_name(function.func)}({', '.join(fixed)})"
+        return _call(
+            function_name(function.func), dict(enumerate(function.args)) | function.keywords
+        )
     code = getattr(function, "__code__", None)
     if code is not None and "<locals>" in function.__qualname__ and not is_users(code.co_filename):
-        return str(function.__qualname__.partition(".")[0])
+        maker = str(function.__qualname__.partition(".")[0])
+        return _call(maker, closure_of(function)) if with_numbers else maker
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _call(name: str, arguments: dict[Any, Any]) -> str:
+    numbers = ((key, plain_number(value)) for key, value in arguments.items())
+    said = [f"{k}={x}" if isinstance(k, str) else str(x) for k, x in numbers if x is not None]
+    return f"{name}({', '.join(said)})" if said else name
 
 
 def _plain(node: Any) -> Any:
@@ -77,10 +96,10 @@ def _plain(node: Any) -> Any:
     if isinstance(node, enum.Enum | np.dtype):
         return node.name
     if isinstance(node, str):
-        return node if _WORD.fullmatch(node) else f"a text ({digests.of_all([node])[:6]})"
+        return Text(node)
     is_function = callable(node) and (hasattr(node, "__name__") or hasattr(node, "func"))
     if is_function and not isinstance(node, nnx.Module) and not _is_record(node):
-        return function_name(node)
+        return function_name(node, with_numbers=True)
     return plain_number(node)
 
 
@@ -121,4 +140,4 @@ def _defaults(kind: type) -> dict[str, Any]:
         parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
     except (TypeError, ValueError):
         return {}
-    return {name: one.default for name, one in parameters.items()}
+    return {name: one.default for name, one in parameters.items() if name != "activation"}

@@ -59,14 +59,15 @@ class NnxGraph(ModelGraph):
         return self._changes(root, leaves)
 
     def streams(self) -> tuple[int, ...]:
-        names = named_leaves(nnx.filter_state(self.treedef.unflatten(self.structs), nnx.RngState))
+        tree = self.treedef.unflatten(self.structs[: self.count])
+        names = named_leaves(nnx.filter_state(tree, nnx.RngState))
         return tuple(i for i, name in enumerate(self.names) if name in names)
 
     def adapter(self, leaves: Sequence[Any]) -> "NnxAdapter":
         return NnxAdapter(**self._build(self.train, leaves))
 
     def _build(self, graphdef: Any, leaves: Sequence[Any]) -> dict[str, Any]:
-        return dict(nnx.merge(graphdef, self.treedef.unflatten(leaves)))
+        return dict(nnx.merge(graphdef, self.treedef.unflatten(leaves[: self.count])))
 
     def _changes(self, root: dict[str, Any], before: Sequence[Any]) -> Changes:
         """The leaves that differ from `before`. Variables gained by `sow` are dropped."""
@@ -100,7 +101,9 @@ class NnxAdapter(ModelAdapter):
         elif own is not None and trainable is nnx.Param:
             trainable = nnx.All(trainable)  # here that is no default, and must be checked
         other = copy.copy(self)
-        other.optimizer = nnx_optimizer.make_optimizer(self.model, optimizer, trainable, mesh)
+        other.optimizer = nnx_optimizer.make_optimizer(
+            self.model, optimizer, trainable, mesh, is_wide=self.shadows.masters
+        )
         other._root, other._structure = self._root | {"optimizer": other.optimizer}, (None, None)
         params = nnx.state(self.model, other.optimizer.wrt)
         arrays = jax.tree.map(_value, params, is_leaf=is_variable)

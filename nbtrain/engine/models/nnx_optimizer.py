@@ -7,11 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nbtrain.engine.mesh import MeshConfig
-from nbtrain.engine.models import optimizers
+from nbtrain.engine.models import optimizers, shadows
 from nbtrain.engine.models.nnx_leaves import named_leaves
 
 
-def make_optimizer(model: nnx.Module, optimizer: Any, trainable: Any, mesh: MeshConfig) -> Any:
+def make_optimizer(
+    model: nnx.Module, optimizer: Any, trainable: Any, mesh: MeshConfig, *, is_wide: bool
+) -> Any:
+    """With `is_wide`, the state is that of float32 weights."""
     if isinstance(optimizer, nnx.Optimizer):
         own = _names(model, optimizer.wrt)
         if trainable is not nnx.Param and own != _names(model, _differentiable(trainable)):
@@ -19,6 +22,8 @@ def make_optimizer(model: nnx.Module, optimizer: Any, trainable: Any, mesh: Mesh
                 "trainable selects other variables than the nnx.Optimizer's wrt. Leave trainable "
                 "out, or pass the Optax transformation itself."
             )
+        if is_wide:
+            _widen(optimizer, ...)
         return optimizer
     wanted = "an Optax transformation, such as optax.adam(1e-3), or an nnx.Optimizer"
     tx = optimizers.checked(optimizer, wanted)
@@ -31,9 +36,15 @@ def make_optimizer(model: nnx.Module, optimizer: Any, trainable: Any, mesh: Mesh
     if _names(model, wrt) == _names(model, trainable):
         wrt = trainable
     with jax.set_mesh(mesh.jax_mesh):  # annotated variables can be made only under a mesh
+        if is_wide and any(map(shadows.is_half, jax.tree.leaves(nnx.state(model, wrt)))):
+            _widen(model := nnx.clone(model), wrt)
         if mesh.compile_only:
             return nnx.eval_shape(lambda model: nnx.Optimizer(model, tx, wrt=wrt), model)
         return nnx.Optimizer(model, tx, wrt=wrt)
+
+
+def _widen(node: Any, filter: Any) -> None:
+    nnx.update(node, jax.tree.map(shadows.widened, nnx.state(node, filter)))
 
 
 def _differentiable(trainable: Any) -> Any:

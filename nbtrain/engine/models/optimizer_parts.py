@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from nbtrain.engine.models import library_internals as internals
 from nbtrain.engine.models.layers import function_name
 from nbtrain.engine.user_code import UserCode, closure_of, is_optimizer, plain_number
 
 _RATE = "learning_rate"
+_PLUMBING = ("identity", "scale", "scale_by_schedule")
 _MAX_DEPTH, _MAX_ITEMS = 8, 16
 _Part = tuple[str, dict[str, Any]]  # a name, and the variables of its closure
 
@@ -16,8 +19,8 @@ _Part = tuple[str, dict[str, Any]]  # a name, and the variables of its closure
 def describe(tx: Any, path: str, code: UserCode, depth: int = 0) -> dict[str, Any]:
     """The parts under `path`, and their numbers below it. `code` gets the user's functions."""
     parts = list(_parts(tx, code, depth))
-    names = [name.removesuffix("_by_schedule") for name, _ in parts if name != "identity"]
-    found: dict[str, Any] = {path: ", ".join(names)}
+    names = [name.removeprefix("scale_by_") for name, _ in parts if name not in _PLUMBING]
+    found: dict[str, Any] = {path: "+".join(names) or "sgd"}
     if not any(_RATE in variables for _, variables in parts):
         scaling = [own for _, own in parts if plain_number(own.get(internals.SCALE)) is not None]
         factors = [plain_number(own.pop(internals.SCALE)) for own in scaling]
@@ -59,7 +62,9 @@ def _optimizers_in(value: Any) -> list[Any]:
 def _value(value: Any, key: str, code: UserCode, depth: int) -> dict[str, Any]:
     if (number := plain_number(value)) is not None:
         return {key: number}
-    if depth > _MAX_DEPTH or isinstance(value, type):
+    if isinstance(value, type | np.dtype):
+        return {key: getattr(value, "__name__", str(value))}
+    if depth > _MAX_DEPTH or value is None:
         return {}
     if is_optimizer(value):
         return describe(value, key, code, depth)
@@ -71,6 +76,8 @@ def _value(value: Any, key: str, code: UserCode, depth: int) -> dict[str, Any]:
         found = {key: function_name(value)}
         inner = {} if code.add(getattr(value, "func", value)) else closure_of(value)
         inner = {**inner, **getattr(value, "keywords", {})}
+    else:  # such as labels, or a long mask
+        code.is_incomplete = True
     for name, item in inner.items():
         found |= _value(item, f"{key}.{name}", code, depth + 1)
     return found

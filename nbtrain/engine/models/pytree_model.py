@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 from nbtrain._checks import notice
 from nbtrain.engine.mesh import MeshConfig, is_key
-from nbtrain.engine.models import optimizers
+from nbtrain.engine.models import optimizers, shadows
 from nbtrain.engine.models.adapter import SURGERY, Leaf, ModelAdapter, OptimizerSpec, Weights, short
 from nbtrain.engine.models.library_internals import OVERWRITTEN
 from nbtrain.engine.models.pytree_graph import MODEL, OPT_STATE, STATE, PytreeGraph
@@ -142,6 +142,8 @@ class PytreeAdapter(ModelAdapter):
         elif own is None:
             _tell_of_surprises(self.model, names)
         chosen = {name: arrays[name] for name in (f"{MODEL}.{one}" for one in names)}
+        if self.shadows.masters:
+            chosen = {name: shadows.widened(array) for name, array in chosen.items()}
         params = skeleton.treedef.unflatten(map(chosen.get, skeleton.names))
         with jax.set_mesh(mesh.jax_mesh):
             opt_state = jax.eval_shape(tx.init, params) if mesh.compile_only else tx.init(params)

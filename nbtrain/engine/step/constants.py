@@ -5,7 +5,9 @@ class weights, need no other program. The model's own numbers stay, for XLA to f
 """
 
 import functools
+import hashlib
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +27,8 @@ _LOSSES = _OPTAX + "losses"
 _PER_CALL = "apply_gradients"  # the name of that method in an adapter, and in Flax's TrainState
 # An equation's number; those of a branch and of an equation in it, if any; and an operand's.
 Place = tuple[int, ...]
+SHARED_BYTES = 2**16  # a smaller array is not worth sharing between programs
+_copies: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
 
 
 class Constants:
@@ -35,7 +39,7 @@ class Constants:
         closed = step.jaxpr.consts
         self._closed = [i for i, x in enumerate(closed) if isinstance(x, jax.Array) or _is_host(x)]
         # The copy keeps a later change in place out of this trace.
-        self.values = [np.array(x) if _is_host(x := closed[i]) else x for i in self._closed]
+        self.values = [_copy_of(x) if _is_host(x := closed[i]) else x for i in self._closed]
         self.left_in = [x for i, x in enumerate(closed) if i not in self._closed]
         self.places: dict[Place, tuple[int, int]] = {}  # which of the values, and where in it
         vectors: dict[Any, list[Any]] = {}
@@ -135,6 +139,15 @@ def _is_number(atom: Any) -> bool:
 def _is_host(value: Any) -> bool:
     """Whether it is a numpy array, which JAX wraps in a class that differs between releases."""
     return hasattr(value, "__array__") and not isinstance(value, jax.Array | jax.Ref)
+
+
+def _copy_of(value: Any) -> np.ndarray:
+    """A copy that all traces share for as long as the array holds the same values."""
+    array = np.array(value, order="C")
+    if array.nbytes < SHARED_BYTES:
+        return array
+    contents = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+    return _copies.setdefault((array.shape, array.dtype, contents), array)
 
 
 def _same(a: Any, b: Any) -> bool:

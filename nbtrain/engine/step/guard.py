@@ -10,20 +10,19 @@ from nbtrain.engine.models.adapter import Changes
 from nbtrain.engine.step.metrics import as_stored
 
 
-def guarded(
-    losses: Iterable[Any], leaves: Sequence[Any], changes: Changes, streams: Container[int]
-) -> tuple[jax.Array, Changes]:
-    """Whether the step is sound, and its changes if so. Else only the random streams move on.
-
-    A value that was not finite before, such as a running minimum, may stay so.
-    """
+def is_sound(losses: Iterable[Any], leaves: Sequence[Any], changes: Changes) -> jax.Array:
+    """Whether the step is finite. A value that was not before, such as a minimum, may stay so."""
     sound = jnp.bool_(True)
     for loss in losses:
         sound &= jnp.isfinite(loss).all()
     for i, new in changes.items():
         if jnp.issubdtype(new.dtype, jnp.inexact):
             sound &= (jnp.isfinite(as_stored(new)) | ~jnp.isfinite(leaves[i])).all()
-    return sound, {
-        i: new if i in streams else jax.lax.select(sound, new, leaves[i])
+    return sound
+
+
+def only_if(sound: Any, leaves: Sequence[Any], changes: Changes, always: Container[int]) -> Changes:
+    return {
+        i: new if i in always else jax.lax.select(sound, new, leaves[i])
         for i, new in changes.items()
     }

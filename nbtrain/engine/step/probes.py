@@ -26,7 +26,7 @@ Probe = Callable[[Observed], Mapping[str, Any]]  # it returns metrics, as a loss
 
 def attach(measures: Measures, probes: Sequence[Probe], seen: Observed, rows: Rows) -> Measures:
     """Add the probes' metrics, and the hyperparameters. The user's own of the same name wins."""
-    for probe in (*probes, hyperparams):
+    for probe in (*probes, hyperparams, loss_scale):
         for name, value in probe(seen).items():
             measures.setdefault(name, reduce(name, value, rows))
     return measures
@@ -66,6 +66,11 @@ def hyperparams(seen: Observed) -> dict[str, Any]:
         scaled = value * seen.lr_scale if name == "learning_rate" else value
         metrics.setdefault("/".join([*label, name]), scaled)
     return metrics
+
+
+def loss_scale(seen: Observed) -> dict[str, Any]:
+    """Under a name without "loss", which would have it watched and drawn as one."""
+    return {"grad_scale": seen.before[seen.graph.loss_scale[0]]} if seen.graph.loss_scale else {}
 
 
 WATCHED: dict[str, Probe] = {"grad_norm": grad_norm, "layers": layers}

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from nbtrain.engine.mesh import MeshConfig
+from nbtrain.engine.models import shadows
 from nbtrain.engine.models.adapter import Gradient, ModelGraph
 from nbtrain.engine.step.tracing import inner_jaxprs
 
@@ -48,6 +49,7 @@ def _ask(graph: ModelGraph, mesh: MeshConfig, question: Callable[..., bool]) -> 
         def loss_at(params: list[Any]) -> Any:
             return sum(jnp.abs(x).sum().astype(float) for x in params)
 
+        leaves = shadows.with_masters(graph, leaves)
         params = [leaves[i] for i in graph.trainable]
         graph.apply_gradients(leaves, Gradient(params, loss_at(params), loss_at, 1.0, observe))
 

@@ -15,9 +15,10 @@ import numpy as np
 from nbtrain._metric_names import is_loss
 from nbtrain.engine.batch_nodes import ColumnOrders, HostColumn, as_given
 from nbtrain.engine.mesh import struct_of
+from nbtrain.engine.models import shadows
 from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced, short
 from nbtrain.engine.state import Latecomers, TrainState
-from nbtrain.engine.step import probes
+from nbtrain.engine.step import precision, probes
 from nbtrain.engine.step.forward import Forward
 from nbtrain.engine.step.metrics import Measures, Rows, Tensor, Values, loss_of, measure, values_of
 from nbtrain.engine.step.microbatches import accumulate
@@ -142,7 +143,7 @@ class Step:
         """What the user's function returns, and the leaves that it changes in place."""
         fn = functools.partial(self.function, graph, leaves, given, self.training)
         if not self.training:
-            return fn(graph.eval_model(leaves, given.number)), {}
+            return fn(graph.eval_model(shadows.with_averages(graph, leaves), given.number)), {}
         return graph.train_call(fn, leaves)
 
     def outcome(
@@ -206,7 +207,7 @@ class CustomStep(Step):
     ) -> tuple[Changes, Measures]:
         given = given.of_a_part(given.batch, 0)
         changes, values = self.forward(graph, leaves, given).traced(leaves, given)
-        measures = measure(values, rows)
+        changes, measures = precision.with_shadows(graph, leaves, changes), measure(values, rows)
         if self.example_probe:
             measures.update(self.example_probe(self, graph, rows, leaves, given))
         seen = probes.Observed(graph, leaves, replaced(leaves, changes))
@@ -228,7 +229,8 @@ class TrainStep(Step):
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
     ) -> tuple[Changes, Measures]:
         def at(params: list[Any]) -> tuple[Any, list[Any]]:
-            moved = replaced(leaves, dict(zip(graph.trainable, params, strict=True)))
+            pairs = zip(graph.trainable, params, strict=True)
+            moved = replaced(leaves, {i: x.astype(leaves[i].dtype) for i, x in pairs})
             _, grads, measures = self._differentiate(graph, rows, moved, given)
             return loss_of(measures).value(), grads[: len(params)]
 
@@ -240,9 +242,14 @@ class TrainStep(Step):
         grads = grads[: len(graph.trainable)]
         gradient = Gradient(grads, loss_of(measures).value(), _with_gradient(at), given.lr_scale)
         with jax.named_scope("update"):
-            now = replaced(leaves, changes)
-            changes |= _update(graph, now, gradient, given.fixed.latecomers) | scales
-        seen = probes.Observed(graph, leaves, replaced(leaves, changes), grads, given.lr_scale)
+            now = shadows.with_masters(graph, replaced(leaves, changes))
+            updated = _update(graph, now, gradient, given.fixed.latecomers) | scales
+            changes |= precision.with_shadows(graph, leaves, updated)
+            changes |= precision.rescaled(graph, leaves, gradient.loss, grads)
+        before, after = (
+            shadows.with_masters(graph, x) for x in (leaves, replaced(leaves, changes))
+        )
+        seen = probes.Observed(graph, before, after, grads, given.lr_scale)
         return changes, probes.attach(measures, self.extra_probes, seen, rows)
 
     def _differentiate(
@@ -257,6 +264,7 @@ class TrainStep(Step):
             )
 
         def gradient(rows: Rows, leaves: list[Any], batch: Any, number: Any) -> Any:
+            scale = precision.scale_of(graph, leaves)
             microbatch = given.of_a_part(batch, number)
             forward = self.forward(graph, leaves, microbatch)
             # A rule of the user's may close over values that live only while the function runs.
@@ -268,12 +276,16 @@ class TrainStep(Step):
                 with jax.named_scope("loss"):
                     changes, values = function(now, microbatch)
                 loss = loss_of(measures := measure(values, rows))
-                return loss.pooled()[0] if split else loss.value(), (changes, measures)
+                total = loss.pooled()[0] if split else loss.value()
+                return total if scale is None else total * scale, (changes, measures)
 
             params = [leaves[i] for i in graph.differentiated]
             watch = forward.watching({}) if is_called else contextlib.nullcontext()
             with jax.named_scope("gradient"), watch:
                 grads, (changes, measures) = jax.grad(objective, has_aux=True)(params)
+            pairs = zip(graph.differentiated, grads, strict=True)
+            grads = [one.astype(jnp.float32) if i in graph.masters else one for i, one in pairs]
+            grads = grads if scale is None else [(one / scale).astype(one.dtype) for one in grads]
             if self.example_probe:
                 measures.update(self.example_probe(self, graph, rows, leaves, microbatch))
             return changes, (grads, measures)

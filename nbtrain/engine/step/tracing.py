@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from nbtrain.engine import jax_internals
@@ -52,6 +53,7 @@ class Traced:
     def __call__(self, leaves: Sequence[Any], *args: Any) -> tuple[dict[int, Any], Any]:
         inputs = jax.tree.leaves((leaves, args))
         outputs = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.consts, *inputs)
+        outputs = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs]  # literals
         structure = jax.tree.structure((self.changes, self.result))
         changes, result = jax.tree.unflatten(structure, outputs)
         return changes, result

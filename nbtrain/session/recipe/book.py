@@ -19,10 +19,11 @@ from nbtrain.session.recipe import describing
 from nbtrain.session.run_handle import RunHandle
 from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format import recipe as recipe_format
-from nbtrain.tracking.format.recipe import EMPTY, PREFIX, Recipe
+from nbtrain.tracking.format.recipe import EARLIER, EMPTY, PREFIX, Recipe
 from nbtrain.tracking.read import diffs, recipes
 
 _OF_THE_START = ("model.init", "warm_start")
+_OF_THE_MACHINE = ("devices", "fsdp", "accumulate")
 _OF_THE_CODE = (EDITED[0], *changes.FUNCTIONS)  # the changes that account for another digest
 _MAX_ROWS, _MAX_CAUSES, _MAX_DIFF_CHARACTERS = 12, 5, 4000
 _NAMES = "the run", "this Trainer"
@@ -75,6 +76,13 @@ class RecipeBook:
             if difference := hosts.from_first(lambda: difference):
                 raise OtherObjectiveError(self._handle.open().name, difference)
 
+    def pass_by(self, step: Step, spec: BatchSpec | None) -> None:
+        """A fit has nothing to train, as when a script goes through its stages again. If it has
+        one of the run's objectives, the edits that follow are this process's own."""
+        if self.is_guarded and spec is not None and self._before() is not EMPTY:
+            with contextlib.suppress(Exception):
+                self.is_guarded = self._unknown_recipe(step, spec, None) is not None
+
     def begin_fit(self) -> None:
         self._described, self._unwritten = (), []
 
@@ -88,7 +96,7 @@ class RecipeBook:
         with _never_failing():
             now = self._describe(step, program, feed if is_new_fit else None, before)
             if before is not EMPTY:
-                self._note_changes(before, now)
+                now.values.update(self._note_changes(before, now))
             self._unwritten.append((state.counts.step + 1, now))
         self.is_guarded = self._is_resumed = False
 
@@ -104,7 +112,10 @@ class RecipeBook:
     def _before(self) -> Recipe:
         return recipe_format.in_force(self.stored, self._live.value.counts.step)
 
-    def _other_objective(self, step: Step, spec: BatchSpec, forward: Forward | None) -> str | None:
+    def _unknown_recipe(
+        self, step: Step, spec: BatchSpec, forward: Forward | None
+    ) -> Recipe | None:
+        """The step's recipe in the stored shapes, or None if the run has had its objective."""
         before, live, now = self._before(), self._live, EMPTY
         batches = [one.batch for one in (before, *self.stored.values())]
         for batch in (batch for i, batch in enumerate(batches) if batch not in batches[:i]):
@@ -114,12 +125,18 @@ class RecipeBook:
             if any(one.values.get("objective") == digest for one in self.stored.values()):
                 return None
             now = describing.of_the_step(step, live, forward) if batch == before.batch else now
-        if _other_packages(before, now):
+        return now
+
+    def _other_objective(self, step: Step, spec: BatchSpec, forward: Forward | None) -> str | None:
+        before, now = self._before(), self._unknown_recipe(step, spec, forward)
+        if now is None or _other_packages(before, now):
             return None
         old, new = (replace(one, values=_of_the_function(one.values)) for one in (before, now))
-        if old.code == new.code and list(recipes.differing([old.values, new.values])) == [
-            "objective"
-        ]:
+        sizes = {"data.batch_size": spec.rows, "devices": self._live.mesh.jax_mesh.size}
+        factors = [size / before.values[key] for key, size in sizes.items()]
+        differing = recipes.differing([old.values, new.values])
+        others = [key for key, pair in differing.items() if not _follows(pair, factors)]
+        if others == ["objective"] and not old.edited_in(new):
             return None
         causes = "; ".join(diffs.recipe_causes(old, new, _NAMES)[:_MAX_CAUSES])
         return f"{causes}.\n{diffs.code_diff(old, new, _NAMES)[:_MAX_DIFF_CHARACTERS]}".rstrip()
@@ -136,6 +153,9 @@ class RecipeBook:
             data = describing.of_the_data(feed, program.spec)
         others = data | {"seed": settings.seed, "accumulate": settings.accumulate}
         others |= {"devices": live.mesh.jax_mesh.size, "fsdp": live.mesh.fsdp}
+        graph = program.graph
+        others |= {} if graph.shadows.ema is None else {"ema": graph.shadows.ema}
+        others |= {"master_weights": True} if graph.masters or graph.loss_scale else {}
         shaping = [k for k in others if k.startswith(("data.batch_size", "data.columns", "accum"))]
         is_alike = all(before.values.get(key) == others[key] for key in shaping)
         if is_alike and forward.batch != before.batch:
@@ -150,14 +170,23 @@ class RecipeBook:
             start["update"] = before.values["update"]
         return replace(recipe, values=recipe.values | start | others)
 
-    def _note_changes(self, before: Recipe, now: Recipe) -> None:
-        """A row for each telling difference that has none of its own."""
+    def _note_changes(self, before: Recipe, now: Recipe) -> dict[str, str]:
+        """Note a row for each telling difference that has none of its own. Returns the keys that
+        tell the run from one that has had its new recipe all along."""
         live, rows = self._live, dict[str, Any]()
+        earlier = {k: x for k, x in before.values.items() if k.startswith(EARLIER)}
+        old = {key: value for key, value in before.values.items() if key not in earlier}
         made = {name for name, _ in live.value.changes if not name.startswith(PREFIX)}
         is_told = not made.isdisjoint(_OF_THE_CODE)
-        for key, pair in recipes.telling([before.values, now.values]).items():
+        for key, pair in recipes.telling([old, now.values]).items():
+            if key not in _OF_THE_MACHINE and (
+                len(earlier) < _MAX_ROWS or EARLIER + key in earlier
+            ):
+                step = live.value.counts.step
+                earlier[EARLIER + key] = f"{diffs.shown(pair[0], 60)} up to step {step:,}"
             is_own = key in made or (key.count(".") == 1 and key.partition(".")[2] in made)
-            if not is_own and not (is_told and key in ("objective", "constants", "update")):
+            is_detail = recipes.ABSENT in pair or key in ("objective", "constants", "update")
+            if not is_own and not (is_told and is_detail):
                 rows[key] = [None if value is recipes.ABSENT else value for value in pair]
         rows |= {f"packages.{name}": pair for name, pair in _other_packages(before, now).items()}
         edited = [k for k in before.code | now.code if before.code.get(k) != now.code.get(k)]
@@ -168,6 +197,7 @@ class RecipeBook:
         if rows and self._is_resumed and hosts.is_first():
             listed = "; ".join(f"{k} {changes.in_words(PREFIX + k, x)}" for k, x in rows.items())
             notice(f"the run goes on with these changes: {listed[:1000]}. See run.changes().")
+        return earlier
 
 
 def _goes_on(feed: Feed, spec: BatchSpec, data: dict[str, Any]) -> bool:
@@ -175,6 +205,14 @@ def _goes_on(feed: Feed, spec: BatchSpec, data: dict[str, Any]) -> bool:
     is_same = data.get("data") == type(feed.data).__name__ and feed.arrays is None
     is_same &= data.get("data.batches", feed.length) == feed.length
     return is_same and feed.index > 0 and spec.rows <= data["data.batch_size"]
+
+
+def _follows(pair: tuple[Any, ...], factors: list[float]) -> bool:
+    """Whether a number has changed as the batch or the mesh has, as a global batch size would."""
+    if not all(isinstance(number, int | float) and number for number in pair):
+        return False
+    ratios = pair[1] / pair[0], pair[0] / pair[1]
+    return any(math.isclose(ratio, factor) for ratio in ratios for factor in factors)
 
 
 def _of_the_function(values: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.models import optimizer_parts
-from nbtrain.engine.models.layers import Layers
+from nbtrain.engine.models.adapter import short
+from nbtrain.engine.models.layers import Layers, Text
 from nbtrain.engine.step import objective
 from nbtrain.engine.step.forward import Forward
 from nbtrain.engine.step.steps import Fixed, Step, StepInput
@@ -51,13 +52,16 @@ def of_the_step(
     graph, code = live.value.graph, forward.code
     with jax.set_mesh(live.mesh.jax_mesh):
         layers: Layers = graph.train_call(Layers, graph.structs)[0]
-    known = len(code.functions)
     values = _optimizers(live, layers, forward)
-    has_own_update = forward.has_own_rules or len(code.functions) > known or not step.needs_loss
+    has_own_update = forward.has_own_rules or code.is_incomplete or not step.needs_loss
+    found = sources.of(function for _, function in code.functions)
+    if set(graph.params) - set(graph.trainable):
+        values["trainable"] = _listed([short(graph.names[i]) for i in graph.trainable])
     sizes = {i: graph.structs[i].size for i in (*graph.params, *graph.trainable)}
     values["model.parameters"] = sum(sizes.values())
     values["model.trainable"] = sum(sizes[i] for i in graph.trainable)
-    model = layers.found | forward.linen_layers
+    model, text = layers.found | forward.linen_layers, "\n".join(found.values())
+    model |= {key: value.shown(text) for key, value in model.items() if isinstance(value, Text)}
     values |= _limited({k + "'" * (k in values or k == "model.init"): x for k, x in model.items()})
     numbers = list(code.numbers.items())[:_MAX_OTHER_KEYS]
     values |= {f"globals.{name}"[:_MAX_KEY_LENGTH]: number for name, number in numbers}
@@ -66,8 +70,8 @@ def of_the_step(
         values["constants"] = digests.of_all(sorted(map(_digest_of, arrays)))
     if has_own_update and program is not None:
         values["update"] = _update_of(program)
-    found = sources.of(function for _, function in code.functions)
-    return Recipe(values, found, forward.batch, _versions(code.packages))
+    others = dict(list(code.others.items())[:_MAX_OTHER_KEYS])
+    return Recipe(values, found, forward.batch, _versions(code.packages), others)
 
 
 def of_the_data(feed: Feed, spec: BatchSpec) -> dict[str, Any]:
@@ -117,6 +121,11 @@ def _limited(model: dict[str, Any]) -> dict[str, Any]:
     pairs = [(key[:_MAX_KEY_LENGTH], value) for key, value in recipes.fold(model).items()]
     rest = pairs[recipes.MAX_KEYS :]
     return dict(pairs[: recipes.MAX_KEYS]) | ({"model.rest": digests.of_all(rest)} if rest else {})
+
+
+def _listed(names: list[str]) -> str:
+    text = ", ".join(recipes.fold(dict.fromkeys(names)))
+    return text if len(text) <= 80 else f"{text[:70]}… ({digests.of_all(names)[:6]})"
 
 
 def _digest_of(array: Any) -> str:

@@ -14,7 +14,7 @@ INTERRUPT = signal.SIGINT
 
 def tell(runner: Runner, trainer_name: str | None) -> None:
     status, handle, outcome = runner.status, runner.hooks.handle, runner.outcome
-    if not (status.signal or status.error or runner.stopped_from_outside):
+    if not (status.signal or status.error or runner.stopped_from_outside or status.is_out_of_time):
         return
     advice = Advice(trainer_name, runner.options, handle.open().known.name)
     saved = runner.options.saving.at_end and status.may_save and not handle.save_is_overdue()
@@ -25,7 +25,9 @@ def tell(runner: Runner, trainer_name: str | None) -> None:
     if interrupted and status.error is None and environment.kernel() is not None:
         raise signals.Interrupted(f"Interrupted {stopped}")
     if outcome == "stopped" and hosts.is_first():
-        notice(f"stopped {stopped}")
+        notice(
+            f"{'max_time is up, so the fit has ' if status.is_out_of_time else ''}stopped {stopped}"
+        )
     if status.signal == signal.SIGTERM and not runner.options.background:
         signal.raise_signal(signal.SIGTERM)
     if (error := status.error) is not None:

@@ -168,7 +168,7 @@ class Runner:
             mailbox.serve_callers(lambda: status.stop)
             while self._is_held() and not (status.stop or status.save or mailbox.has_orders):
                 mailbox.serve_callers(lambda: status.stop, patient=True)
-                if hosts.several():  # the others hear of an order only through the next plan
+                if hosts.several() or self.options.deadline:  # only the next plan has their news
                     break
         with status:
             self.live.pull()

@@ -15,7 +15,7 @@ from nbtrain.tracking.format.recipe import PREFIX
 CONFIG = "config."
 FUNCTIONS = ("optimizer", "trainable", "loss_fn", "eval_fn")
 FORK, SKIP = "fork", "skip"
-LISTED, NON_FINITE = "listed", "non-finite"  # why a step was skipped
+LISTED, NON_FINITE, OVERFLOW = "listed", "non-finite", "overflow"  # why a step was skipped
 
 
 class Change(NamedTuple):
@@ -27,7 +27,9 @@ class Change(NamedTuple):
 def in_words(name: str, value: Any) -> str:
     """A change's value as text. That of a recipe's key is a pair: the old and the new."""
     if name.startswith(f"{PREFIX}code."):
-        return "edited"  # the source itself enters a report only on request
+        old, new = value if isinstance(value, list) and len(value) == 2 else ("", "")
+        # The source itself enters a report only on request.
+        return "added" if old is None else "removed" if new is None else "edited"
     if name.startswith(PREFIX) and isinstance(value, list):
         return " → ".join("not set" if one is None else in_words("", one) for one in value)
     text = f"{value:.6g}" if isinstance(value, float) else value

@@ -45,6 +45,7 @@ class Progress:
     examples_per_second: float | None = None
     flops_per_second: float | None = None
     peak_flops: float | None = None  # of all devices, where it is published
+    seconds_left: float | None = None  # for training, under `max_time`
     seconds: float = 0.0
     device_seconds: float = 0.0
     data_seconds: float = 0.0

@@ -14,6 +14,7 @@ from nbtrain.tracking.format.manifest import escape, unescape
 PREFIX = "recipe."  # of its keys in tables, filters and changes
 MAX_KEYS = 2000
 MAX_CODE_CHARACTERS = 200_000
+_OF_TEXTS = ("code", "packages", "others")
 _MAX_UNFOLDED = 200_000
 _LEAST_FOLDED, _FOLDED_LEVELS = 4, 3
 _INDEX = re.compile(r"(?<=[._])(?:0|[1-9]\d{0,5})(?=\.|$)")
@@ -22,28 +23,36 @@ _RANGE = re.compile(r"\{(\d{1,6})(?:,(\d{1,6}))?\.\.(\d{1,6})\}")
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`batch` has the dtypes and shapes at which the objective was traced."""
+    """`batch` has the dtypes and shapes at which the objective was traced. `others` has one byte of
+    a checksum for each text and function that the code has read from a global or a closure."""
 
     values: dict[str, Any]
     code: dict[str, str]
     batch: dict[str, list[Any]]
     packages: dict[str, str]
+    others: dict[str, str]
+
+    def edited_in(self, other: "Recipe") -> list[str]:
+        """The names of the code that differs, and of the globals that hold something else."""
+        code = [
+            name for name in self.code | other.code if self.code.get(name) != other.code.get(name)
+        ]
+        return code + [name for name, x in self.others.items() if other.others.get(name, x) != x]
 
     def dumps(self) -> str:
         return json.dumps(vars(self) | {"values": escape(self.values)})
 
 
-EMPTY = Recipe({}, {}, {}, {})
+EMPTY = Recipe({}, {}, {}, {}, {})
+EARLIER = "earlier."  # before a key that has changed within the run
 
 
 def loads(text: Any) -> Recipe | None:
     """The recipe in a note, or None if that is damaged."""
     try:
         fields = json.loads(text)
-        code, packages = (
-            {k: str(x) for k, x in fields[own].items()} for own in ("code", "packages")
-        )
-        return Recipe(dict(unescape(fields["values"])), code, dict(fields["batch"]), packages)
+        texts = {name: {k: str(x) for k, x in fields[name].items()} for name in _OF_TEXTS}
+        return Recipe(dict(unescape(fields["values"])), batch=dict(fields["batch"]), **texts)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from nbtrain.tracking.format import data_files, metadata
 from nbtrain.tracking.format.manifest import FILE, PARTS, PROFILES, TAGS_FILE
+from nbtrain.tracking.manage import replay_cache
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read.record_reader import is_ours
 from nbtrain.tracking.storage.folder import Folder
@@ -15,7 +16,6 @@ _FILES = {
     "": r"events\.out\.tfevents\.\d+\.nbtrain\.\d+|stop|order_[0-9a-f]{8}_[0-9a-f]{20}_.*"
     r"|\.(run|nbtrain-tags)\.json\.[0-9a-f]{8}",
     "data": r"\.compacting-[0-9a-f]{8}",
-    "replay": r"\.?\d+-[0-9a-f]{8}(-first)?\.zip(\.[0-9a-f]{8})?",
 }
 _TRACE = r".*\.(xplane\.pb|trace\.json\.gz)"
 _UNLISTED_STATE = re.compile(r"frozen-[-\d]+|\.(probe|\d+|frozen-[-\d]+)\.(old|new.*|\w+\.gone)")
@@ -34,6 +34,9 @@ def delete(source: RunSource) -> list[str]:
         profiles = profiles if "profile" in _entries(folder, "plugins") else []
         parts = [f"{PARTS}/{x}" for x in _entries(folder, PARTS) if re.fullmatch("[0-9a-f]{8}", x)]
         own = [*_checkpoints(folder), *_records(folder, written), *_files(folder, profiles), *parts]
+        own += [
+            f"replay/{x}" for x in _entries(folder, "replay") if replay_cache.ENTRY.fullmatch(x)
+        ]
         for name in [*own, TAGS_FILE, FILE]:
             folder.erase(name)
         states = [f"state/{name}" for name in _entries(folder, "state")]

@@ -12,7 +12,7 @@ from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format import recipe as recipe_format
 from nbtrain.tracking.format.config import changed, flatten
 from nbtrain.tracking.format.manifest import Manifest
-from nbtrain.tracking.format.recipe import PREFIX, Recipe
+from nbtrain.tracking.format.recipe import EARLIER, PREFIX, Recipe
 from nbtrain.tracking.read import recipes
 from nbtrain.tracking.read.reader import Reader
 from nbtrain.tracking.read.recipes import ABSENT, Columns
@@ -61,9 +61,8 @@ def between(a: Side, b: Side) -> Difference:
     if lacking := [name for name, own in zip(names, stored, strict=True) if not own]:
         notes.append(f"{' and '.join(lacking)} {'have' if lacking[1:] else 'has'} no recipe.")
     else:
-        for pair in first, last:
-            differing = recipes.differing([one.values for one in pair])
-            settings |= {PREFIX + key: values for key, values in differing.items()}
+        differing = recipes.differing([one.values for one in last])
+        settings |= {PREFIX + key: values for key, values in differing.items()}
         code = code_diff(first[0], first[1], names) or code_diff(last[0], last[1], names)
         found = recipe_causes(first[0], first[1], names)
     found += _changes_before(sides, step) if step is not None else []
@@ -80,9 +79,10 @@ def between(a: Side, b: Side) -> Difference:
 def recipe_causes(a: Recipe, b: Recipe, names: tuple[str, str]) -> list[str]:
     """The telling differences of two recipes, in words."""
     telling = recipes.telling([a.values, b.values])
+    telling = {key: pair for key, pair in telling.items() if not key.startswith(EARLIER)}
     if recipes.without_wording(a.values) == recipes.without_wording(b.values):
-        return []
-    edited = [name for name in a.code | b.code if a.code.get(name) != b.code.get(name)]
+        telling = {key: pair for key, pair in telling.items() if key.startswith("globals.")}
+    edited = a.edited_in(b)
     return causes(telling, names, f", in {_listed(edited)}" if edited else "")
 
 

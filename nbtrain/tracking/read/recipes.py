@@ -23,7 +23,7 @@ _FOLLOWS_FROM = {
     "data.batches": ("data.batch_size",),
     "model.init": ("model.parameters", "warm_start"),
     "model.parameters": ("model",),
-    "model.trainable": ("model.parameters",),
+    "model.trainable": ("model.parameters", "trainable"),
     "model.rest": ("model",),
 }
 DIGESTS = ("objective", "constants", "update", "data.digest", "model.init", "model.rest")

@@ -20,7 +20,7 @@ def table(rows: list[list[str]], labels: int, pictures: Sequence[str] = ()) -> s
 
     def row(tag: str, cells: list[str], first: str) -> str:
         styles = (
-            f"text-align:{'left' if i < labels or len(x) > 24 else 'right'}"
+            f"padding:2px 8px;text-align:{'left' if i < labels or len(x) > 24 else 'right'}"
             for i, x in enumerate(cells)
         )
         inner = (

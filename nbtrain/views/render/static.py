@@ -88,9 +88,9 @@ def compared_charts(snapshot: Snapshot, limit: int) -> str:
             own = [(run.diverged, x) for run in runs for x in run.series if x.chart == title]
             sound = [series for diverged, series in own if not diverged]
             curves += [(name, svg.Curve(colour, *compared.mean(sound)))] if sound else []
-            curves += [
-                ("", svg.Curve(colour, x.steps, x.values, diverged=True)) for bad, x in own if bad
-            ]
+            label = f"{name} (diverged)" if len(own) == 1 else ""
+            broken = (series for diverged, series in own if diverged)
+            curves += [(label, svg.Curve(colour, x.steps, x.values, diverged=True)) for x in broken]
     return _figures({title: own for title, own in charts.items() if own}, changed, limit)
 
 

@@ -50,8 +50,11 @@ def facts(run: RunView) -> list[str]:
     progress, running = run.progress, run.status == "running"
     total = progress.total_steps
     found = [f"step {run.step:,}" + (f"/{total:,}" if total else "")]
-    if running and total and progress.steps_per_second:
-        found.append(f"{duration(max(0, total - run.step) / progress.steps_per_second)} left")
+    left = [] if progress.seconds_left is None else [progress.seconds_left]
+    if total and progress.steps_per_second:
+        left.append((total - run.step) / progress.steps_per_second)
+    if running and left:
+        found.append(f"{duration(max(0, min(left)))} left")
     if progress.epoch or progress.total_epochs:
         of_all = f"/{progress.total_epochs}" if progress.total_epochs else ""
         found.append(f"epoch {progress.epoch}{of_all}")

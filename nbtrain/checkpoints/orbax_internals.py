@@ -16,8 +16,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint._src.metadata import array_metadata_store
 
 from nbtrain.tracking.format.metadata import ORBAX_COMMIT_FILE
 
@@ -31,14 +34,33 @@ def start_writing(folder: Path, tree: dict[str, Any]) -> list[Any]:
     It calls Orbax's handler and not its checkpointer, whose barriers make all processes wait for
     minutes when one of them cannot write. Here each only writes its part, and the caller agrees.
     """
-    handler = ocp.PyTreeCheckpointHandler()
-    return asyncio.run(handler.async_save(epath.Path(folder), args=ocp.args.PyTreeSave(tree))) or []
+    saving = _handler().async_save(epath.Path(folder), args=ocp.args.PyTreeSave(tree))
+    return asyncio.run(saving) or []
 
 
 def finish(folder: Path) -> None:
     """Join the parts that all processes have written."""
-    ocp.PyTreeCheckpointHandler().finalize(epath.Path(folder))
+    _handler().finalize(epath.Path(folder))
     (folder / ORBAX_COMMIT_FILE).touch()
+
+
+def _handler() -> Any:
+    """Orbax's handler, with a registry of its own, so that the user's saves stay as they are."""
+    arrays = ocp.type_handlers.ArrayHandler(
+        # Each replica would write a slice, at one compilation for each device and shape. That pays
+        # only among several hosts, where None leaves it to Orbax.
+        use_replica_parallel=None if jax.process_count() > 1 else False,
+        array_metadata_store=array_metadata_store.Store(),
+    )
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, arrays),
+        (np.ndarray, ocp.type_handlers.NumpyHandler()),
+        (np.number, ocp.type_handlers.ScalarHandler()),
+    )
+    # On a GPU, a copy would go through pinned memory, which XLA then keeps in a pool.
+    return ocp.PyTreeCheckpointHandler(
+        type_handler_registry=registry, enable_pinned_host_transfer=False
+    )
 
 
 def reason(failure: Exception | None) -> str:

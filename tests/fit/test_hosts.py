@@ -92,6 +92,27 @@ JOB = """
         assert next(stream)[0] == 300
         with open(f"{rank}.json", "w") as file:
             json.dump(found, file)
+    elif task == "order":
+        import json
+        from nbtrain.engine import hosts
+
+        def gather(*arguments, real=hosts.gather):
+            gathered.append(arguments[0].dtype == np.float32)
+            return real(*arguments)
+
+        hosts.gather, devices, found = gather, np.array(jax.devices()), {}
+        own = [np.arange(8, dtype=np.float32) + 8 * rank + 16 * step for step in range(6)]
+        for name, order, names in (
+            ("mixed", [6, 0, 1, 7, 4, 3, 2, 5], ["data"]),
+            ("columns", [[4, 0, 2, 6], [5, 1, 3, 7]], ["model", "data"]),
+            ("across", [[0, 4], [1, 5], [2, 6], [3, 7]], ["data", "model"]),
+        ):
+            gathered, mesh = [], jax.sharding.Mesh(devices[np.array(order)], names)
+            trainer = nbtrain.Trainer(jobs.Counter(), jobs.sgd(), jobs.echo, mesh=mesh, name=name)
+            trainer.fit(own, epochs=1, steps_per_chunk=3, save_every=False)
+            rows = trainer.predict(own, lambda model, batch: batch)
+            found[name] = any(gathered), rows.tolist()
+        print("found", json.dumps(found))
     elif task == "bucket":
         from flax import nnx
         from tests import bucket
@@ -237,6 +258,18 @@ def test_a_chunk_takes_one_exchange_and_the_next_is_read_meanwhile():
         "resumed1": [*range(5)] * 2,
         "bulky": [*range(300)],
     }
+
+
+def test_a_batch_is_in_the_order_of_the_processes_and_fast_in_any_order_of_the_replicas():
+    outputs, rows = complete("order"), [*range(96)]
+    assert [output.count("travel one at a time") for output in outputs] == [1, 0]
+    assert "on the mesh {'data': 4, 'model': 2}" in outputs[0]
+    for output in outputs:
+        found = json.loads(re.search("found (.*)", output)[1])
+        assert found == {"mixed": [False, rows], "columns": [False, rows], "across": [True, rows]}
+    for name, replicas in ("mixed", 8), ("columns", 4), ("across", 4):
+        means = np.reshape(rows, (6, replicas, -1)).mean(-1)
+        np.testing.assert_array_equal(nbtrain.Run(f"runs/{name}").replicas("loss"), means)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ Each process stages its rows on its own devices, which needs no word with the ot
 chunks all tell what they have staged, in the exchange that the loop makes anyway.
 """
 
+import functools
 import itertools
 import zlib
 from collections import deque
@@ -14,12 +15,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from nbtrain._checks import notice
 from nbtrain.engine import hosts
 from nbtrain.engine.data.feed import GiveUp
 from nbtrain.engine.data.host_feed import HostFeed
 from nbtrain.engine.data.spec import BatchSlice, BatchSpec
 from nbtrain.engine.data.staging import StagingBuffer
-from nbtrain.engine.mesh import MeshConfig
+from nbtrain.engine.mesh import MeshConfig, put
 
 _OFFERED_STACKS = 32
 _UNKNOWN, _MORE, _ENDED, _FAILED = range(4)  # what comes after the stacks that a process offers
@@ -41,7 +43,10 @@ class MultihostFeed(HostFeed):
     pass ends for all when it ends for one. In any other, one that has ended gives no more rows."""
 
     def __init__(self, data: Any, mesh: MeshConfig, before_reading: Callable[[], None]) -> None:
-        self._whole_mesh, self._own_mesh = mesh, _own_replicas(mesh)
+        self._whole_mesh, self._by_process = mesh, _by_process(mesh)
+        self._own_mesh = _own_replicas(self._by_process)
+        if self._own_mesh is None and hosts.is_first():
+            _say_once_that_it_is_slow(mesh.jax_mesh, mesh.axis)
         alone = MeshConfig(jax.sharding.Mesh(jax.local_devices()[:1], ("data",)), False)
         super().__init__(data, self._own_mesh or alone, before_reading)
 
@@ -176,12 +181,15 @@ class MultihostFeed(HostFeed):
         if len({(one.taken, one.capacity) for one in stacks}) > 1:  # as after uneven rows
             moved = (np.roll(buffer, -start, axis=0)[:capacity] for buffer in staged.buffers)
             own, start = [jax.device_put(x, y.sharding) for x, y in zip(moved, own, strict=True)], 0
-        stack = [
+        joined = [
             jax.make_array_from_single_device_arrays(
                 struct.shape, struct.sharding, [shard.data for shard in array.addressable_shards]
             )
-            for array, struct in zip(own, spec.stack(self._whole_mesh), strict=True)
+            for array, struct in zip(own, spec.stack(self._by_process), strict=True)
         ]
+        # If the mesh has its replicas in another order, the devices swap their rows.
+        structs = spec.stack(self._whole_mesh)
+        stack = [put(array, struct.sharding) for array, struct in zip(joined, structs, strict=True)]
         return BatchSlice(spec, stack, [], start, count, staged.is_bulky)
 
     def _gathered_slice(self, staged: StagingBuffer, rows: list[int]) -> BatchSlice:
@@ -205,6 +213,24 @@ def _describe(staged: StagingBuffer) -> list[int]:
     rest = spec.treedef, [shape[1:] for shape in spec.shapes], spec.dtypes
     kind = zlib.crc32(repr(rest).encode()) >> 1
     return [staged.taken, staged.count, spec.capacity, spec.rows, kind]
+
+
+def _by_process(mesh: MeshConfig) -> MeshConfig:
+    """The mesh with its replicas in the order of their processes. On a pod, `jax.make_mesh` has
+    them in the order of the chips' links."""
+    order = np.argsort([devices[0].process_index for devices in mesh.replicas], kind="stable")
+    names = mesh.jax_mesh.axis_names
+    devices = mesh.jax_mesh.devices.take(order, names.index(mesh.axis))
+    return MeshConfig(jax.sharding.Mesh(devices, names), False, mesh.axis)
+
+
+@functools.cache
+def _say_once_that_it_is_slow(mesh: jax.sharding.Mesh, axis: str) -> None:
+    notice(
+        f"on the mesh {dict(mesh.shape)}, an iterable's batches travel one at a time, which is "
+        f"slow. For whole chunks, each position on the axis {axis!r} must lie within one process, "
+        "and all processes must hold equally many. Pass such a mesh, or use nbtrain.Arrays."
+    )
 
 
 def _own_replicas(mesh: MeshConfig) -> MeshConfig | None:

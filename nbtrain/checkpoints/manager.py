@@ -27,7 +27,7 @@ from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import is_key
 from nbtrain.engine.models.shadows import is_shadow
 from nbtrain.engine.state import Best, TrainState
-from nbtrain.tracking.format.metadata import Metadata, checksums
+from nbtrain.tracking.format.metadata import FILE, Metadata, checksums
 from nbtrain.tracking.manage import replay_cache
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.write.writer import RunWriter
@@ -244,19 +244,25 @@ class CheckpointManager:
         own = checksums(directory.draft(step))
         directory.commit(step, replace(metadata, checksums=own, frozen_checksums=frozen.checksums))
         if self._writer.rewound_to is None:  # else the later ones can still be restored
-            best = [metadata.best["step"]] if metadata.best else []
-            keep, retired = self._policy.keep or 0, list[Stored]()
-
-            def retire(stored: Stored) -> None:
-                if not hosts.several():  # a replay needs it in each process
-                    self.retired.add(stored)
-                    retired.append(stored)
-
-            with contextlib.suppress(Exception):  # a store is out of reach: the next save prunes
-                directory.keep_only(lambda steps: steps[-keep:] + best, retire)
-            if retired:
-                self.retired.thin(step)
+            self._prune(metadata)
         self._writer.note_checkpoint(step)
+
+    def _prune(self, newest: Metadata) -> None:
+        best = [newest.best["step"]] if newest.best else []
+        keep, retired = self._policy.keep or 0, list[Stored]()
+
+        def chosen(steps: list[int]) -> list[int]:
+            return steps[-keep:] + best + self._folder.spared(steps, FILE)
+
+        def retire(stored: Stored) -> None:
+            if not hosts.several():  # a replay needs it in each process
+                self.retired.add(stored)
+                retired.append(stored)
+
+        with contextlib.suppress(Exception):  # a store is out of reach: the next save prunes
+            self._directory.keep_only(chosen, retire)
+        if retired:
+            self.retired.thin(newest.step)
 
     def _read(self, live: LiveState, name: str, hint: RecoveryHint, *, best: bool) -> parking.Held:
         directory, stored = self._directory, self._directory.stored(name)

@@ -1,5 +1,6 @@
 """Checkpoints on their way to Drive or a store, through copies that are slow, mixed or fail."""
 
+import os
 import random
 import shutil
 import threading
@@ -7,12 +8,16 @@ import time
 
 import fsspec
 import pytest
+from flax import nnx
 
 import nbtrain
+from nbtrain.tracking.storage import remote
 from nbtrain.tracking.write import uploader
 from tests import jobs
 from tests.jobs import counter_trainer, losses, numbered, updates
 from tests.support import eventually, files, slow
+
+HOUR = 3600
 
 
 @pytest.mark.filterwarnings("ignore:Cannot reach")
@@ -31,6 +36,7 @@ def test_short_fits_on_a_slow_drive_each_leave_a_whole_run(failures, drive, monk
     dice, data = random.Random(0), numbered(100)
     monkeypatch.setattr(shutil, "copyfile", slowly)
     monkeypatch.setattr(uploader, "PERIOD", 0.01)
+    monkeypatch.setattr(remote, "DRIVE_GRACE", -HOUR)
     for fit in range(12):
         trainer = counter_trainer(dir=drive / "runs", resume=True)
         assert (trainer.step, updates(trainer)) == (4 * fit, 104 * fit)
@@ -39,7 +45,7 @@ def test_short_fits_on_a_slow_drive_each_leave_a_whole_run(failures, drive, monk
         assert trainer.save() == drive / f"runs/run/state/{trainer.step}"
         eventually(lambda: not any(one.name == "nbtrain-upload" for one in threading.enumerate()))
     assert losses(trainer) == [*range(48)]
-    assert [path.name for path in drive.glob("runs/run/state/*")] == ["48"]
+    assert sorted(path.name for path in drive.glob("runs/run/state/*")) == ["47", "48"]
 
 
 @pytest.mark.filterwarnings("ignore:Missing or damaged")
@@ -82,10 +88,80 @@ def test_checkpoints_are_emptied_before_drive_moves_them_to_its_trash(drive, mon
 
     (trash := drive / ".Trash").mkdir()
     monkeypatch.setattr(type(fsspec.filesystem("file")), "rm", to_the_trash)
+    monkeypatch.setattr(remote, "DRIVE_GRACE", -HOUR)
     trainer = counter_trainer(dir=drive / "runs")
-    for _ in range(2):
+    for _ in range(3):
         trainer.fit(numbered(9), steps=2, keep=1)
     assert set(files(trash).values()) == {b""}
+
+
+@pytest.fixture
+def let_arrive(drive, monkeypatch):
+    """A checkpoint's grace ends only when this is called with its step."""
+    monkeypatch.setattr(remote, "DRIVE_GRACE", HOUR)
+    monkeypatch.setattr(uploader, "PERIOD", HOUR)
+    return lambda step: os.utime(drive / f"runs/run/state/{step}/nbtrain.json", (0, 0))
+
+
+def test_drive_keeps_two_checkpoints_and_each_until_a_later_one_has_arrived(drive, let_arrive):
+    def fit(**options):
+        trainer = counter_trainer(dir=drive / "runs", resume=True)
+        trainer.fit(numbered(9), **options)
+        assert updates(trainer) == trainer.step
+        return jobs.checkpoints(trainer)
+
+    assert fit(max_steps=4, save_every=1, keep=1) == [3, 4]  # the others never went to Drive
+    assert fit(max_steps=5) == [3, 4, 5]
+    assert fit(max_steps=6) == [3, 4, 5, 6]
+    let_arrive(4)
+    assert fit(max_steps=7) == [4, 5, 6, 7]
+    let_arrive(7)
+    assert fit(max_steps=8) == [7, 8]
+
+
+def test_a_checkpoint_on_its_way_to_drive_is_spared(drive, let_arrive, monkeypatch):
+    def publish(self, name, source, real=remote.DriveFolder.publish):
+        if name.startswith("state/1/"):
+            begun.set()
+            assert saved.wait(90)
+        real(self, name, source)
+
+    def callback(trainer):
+        if trainer.step == 2:
+            eventually((trainer.run._source.writer.folder.local / "state/1").exists)
+            trainer.run._source.writer._files.uploader._lanes[1].ask(0)
+            assert begun.wait(90)
+        elif trainer.step == 8:
+            saved.set()
+
+    begun, saved = threading.Event(), threading.Event()
+    monkeypatch.setattr(remote.DriveFolder, "publish", publish)
+    trainer = counter_trainer(dir=drive / "runs")
+    trainer.fit(numbered(9), steps=8, save_every=1, keep=1, callbacks=[nbtrain.Every(1, callback)])
+    assert 1 in jobs.checkpoints(trainer) and 4 not in jobs.checkpoints(trainer)
+
+
+@pytest.mark.filterwarnings("ignore:.*is gone, although")
+def test_a_spared_checkpoint_resumes_if_the_later_ones_never_arrive(drive, let_arrive):
+    options, data = {"dir": drive / "runs", "resume": True}, [jobs.rows(8)]
+    trainer = jobs.net_trainer(trainable=nnx.PathContains("head"), **options)
+    for _ in range(3):
+        trainer.fit(data, steps=1, keep=1)
+        trainer.model.body.bias[...] += 1  # so each has a frozen folder of its own
+    for step in 2, 3:
+        shutil.rmtree(drive / f"runs/run/state/{step}")
+    resumed = jobs.net_trainer(trainable=nnx.PathContains("head"), **options)
+    assert resumed.step == 1 and not resumed.model.body.bias[...].any()
+
+
+def test_spared_checkpoints_leave_with_an_abandoned_attempt(drive, let_arrive):
+    trainer = counter_trainer(dir=drive / "runs")
+    for _ in range(4):
+        trainer.fit(numbered(9), steps=2, keep=1)
+    trainer.restore(2)
+    trainer.fit(numbered(9), steps=1)
+    assert jobs.checkpoints(trainer) == [2, 3]
+    assert counter_trainer(dir=drive / "runs", resume=True).step == 3
 
 
 def test_an_export_goes_to_a_url_and_loads_from_there(tmp_path):

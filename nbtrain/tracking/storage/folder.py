@@ -149,6 +149,11 @@ class Folder:
             rename(path, gone)
             shutil.rmtree(gone, ignore_errors=True)
 
+    def spared(self, steps: list[int], mark: str) -> list[int]:
+        """Of the checkpoints at these steps, in order, those that a save must not remove yet,
+        whatever its `keep`. The file `mark` is the last of each to be published."""
+        return []
+
     def erase(self, name: str) -> None:
         """Remove a file or subfolder at once for all who look, where `remove` may take a while."""
         self.remove(name)

@@ -8,6 +8,7 @@ import posixpath
 import shutil
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,8 @@ from nbtrain.tracking.storage.folder import Folder
 
 # On these mounts an append uploads the whole file again, or stays invisible until it is closed.
 DRIVE_MOUNTS = ("/content/drive", "/content/gdrive", "/gdrive")
+# Drive's cache sends a file on later, and gives no sign when it has. It gets this many seconds.
+DRIVE_GRACE = 120.0
 
 _copies: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # and who made each
 
@@ -36,6 +39,7 @@ class RemoteFolder(Folder):
         self.lock = threading.RLock()  # keeps the local copy in step with the next two
         self.removed: dict[str, object] = {}  # still on the remote side; a new value each time
         self.published: set[str] = set()  # the files that both sides have
+        self.begun: set[str] = set()  # the checkpoints whose upload has begun, or is over
         self._seen: dict[str, dict[str, int | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -269,6 +273,20 @@ class DriveFolder(RemoteFolder):
         self.check_reachable()
         with open(Path(self.location, name), "ab") as file:
             file.write(data[file.tell() :])
+
+    def spared(self, steps: list[int], mark: str) -> list[int]:
+        """The newest two, and each one on Drive until a later one has had the time to arrive."""
+        spared = []
+        for step in reversed(steps):
+            try:
+                age = time.time() - os.path.getmtime(self._path(f"state/{step}/{mark}"))
+            except OSError:
+                spared += [step] if f"state/{step}" in self.begun else []
+            else:
+                spared.append(step)
+                if age >= DRIVE_GRACE:
+                    break
+        return spared + steps[-2:]
 
     def unpublish(self, name: str) -> None:
         """Empty the files and then delete them, since Drive's trash still takes up the quota."""

@@ -199,6 +199,7 @@ class Uploader:
                 waiting = [path for path in folder.local.glob("state/[!.]*") if self._is_new(path)]
                 for path in waiting:
                     shutil.copytree(path, Path(links, path.name), copy_function=os.link)
+                    folder.begun.add(f"state/{path.name}")
             if waiting:
                 self._metrics()  # a checkpoint must never be ahead of the history
             for path in sorted(Path(links).iterdir(), key=_frozen_first):

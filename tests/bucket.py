@@ -4,6 +4,8 @@ no folder, no rename and no append. They lie in ./bucket, each under its quoted 
 import io
 import os
 import urllib.parse
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -72,7 +74,49 @@ class Bucket(fsspec.AbstractFileSystem):
         raise NotImplementedError("a bucket cannot rename")
 
 
-def mount():
+class Marked(Bucket):
+    """As gcsfs shows a bucket that gcsfuse has written, with an empty object `folder/` for each
+    folder. `ls` has that as the folder itself, and `find` as a file."""
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("bucket://")
+
+    def ls(self, path, detail=True, **options):
+        entries = super().ls(path.rstrip("/"), detail=True)
+        for entry in entries:
+            if entry["name"].endswith("/"):
+                entry.update(name=entry["name"][:-1], type="directory")
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def find(self, path, **options):
+        path, keys = self._strip_protocol(path), self.keys()
+        return [key for key in keys if key == path or key.startswith(f"{path}/")]
+
+    def copy_in(self, folder, url):
+        for path in (folder, *folder.rglob("*")):
+            key = "/".join((url, *path.relative_to(folder).parts))
+            self.pipe_file(f"{key}/", b"") if path.is_dir() else self.put_file(path, key)
+
+
+class Connected(Bucket):
+    """As gcsfs, it closes its session in a finalizer. As aiohttp, it connects in a thread pool."""
+
+    has_session = is_closed = is_connected = False
+
+    def pipe_file(self, path, value, **options):
+        if not Connected.has_session:
+            Connected.has_session = True
+            weakref.finalize(Connected, setattr, Connected, "is_closed", True)
+        if Connected.is_closed:
+            raise RuntimeError("Session is closed")
+        if not Connected.is_connected:
+            with ThreadPoolExecutor(1) as pool:
+                Connected.is_connected = pool.submit(lambda: True).result()
+        super().pipe_file(path, value, **options)
+
+
+def mount(kind=Bucket):
     Path("bucket").mkdir(exist_ok=True)
-    fsspec.register_implementation("bucket", Bucket, clobber=True)
-    return Bucket()
+    fsspec.register_implementation("bucket", kind, clobber=True)
+    return kind()

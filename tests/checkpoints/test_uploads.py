@@ -13,7 +13,7 @@ from flax import nnx
 import nbtrain
 from nbtrain.tracking.storage import remote
 from nbtrain.tracking.write import uploader
-from tests import jobs
+from tests import bucket, jobs
 from tests.jobs import counter_trainer, losses, numbered, updates
 from tests.support import eventually, files, slow
 
@@ -162,6 +162,20 @@ def test_spared_checkpoints_leave_with_an_abandoned_attempt(drive, let_arrive):
     trainer.fit(numbered(9), steps=1)
     assert jobs.checkpoints(trainer) == [2, 3]
     assert counter_trainer(dir=drive / "runs", resume=True).step == 3
+
+
+def test_a_run_with_gcsfuses_markers_resumes_goes_back_and_is_deleted_by_its_url():
+    store, url = bucket.mount(bucket.Marked), "bucket://b/runs"
+    mounted = counter_trainer().fit(numbered(9), steps=4, save_every=2)
+    store.copy_in(mounted.path, f"{url}/run")
+    trainer = counter_trainer(dir=url, resume=True)
+    assert (trainer.step, updates(trainer)) == (4, 4)
+    trainer.restore(2)
+    trainer.fit(numbered(9), steps=1)
+    assert counter_trainer(dir=url, name="run-abandoned", resume=True).step == 4
+    for run in nbtrain.runs(url):
+        run.delete()
+    assert store.keys() == []
 
 
 def test_an_export_goes_to_a_url_and_loads_from_there(tmp_path):

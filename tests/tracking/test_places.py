@@ -12,6 +12,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 import nbtrain
 from nbtrain import cli
 from nbtrain.tracking.storage import locations, remote
+from tests import bucket
+from tests.support import output_of, script
 
 
 class Buckets(MemoryFileSystem):
@@ -43,6 +45,24 @@ def test_a_mistyped_bucket_is_not_created(run):
         with pytest.raises(FileNotFoundError, match="no bucket 'rael'"):
             use()
     assert store.ls("", detail=False) == ["/real"]
+
+
+@pytest.mark.parametrize("is_connected", [True, False])
+def test_a_script_without_finish_uploads_before_its_client_closes(is_connected):
+    code = f"""
+        import nbtrain.tracking.storage.shutdown
+        from nbtrain.tracking.write import uploader
+        from tests import bucket
+        bucket.mount(bucket.Connected)
+        uploader.PERIOD, uploader._PATIENCE = 3600, 0
+        run = nbtrain.track("a", dir="bucket://b/runs")
+        run.log({{"loss": 0.5}})
+        bucket.Connected.is_connected = {is_connected}
+    """
+    assert "Cannot reach" not in output_of(script(code))
+    bucket.mount()
+    run = nbtrain.Run("bucket://b/runs/a")
+    assert (run.status, run.history()["loss"].tolist()) == ("finished", [0.5])
 
 
 def test_reports_and_tables_go_to_a_url(run, tmp_path):

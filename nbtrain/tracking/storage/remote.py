@@ -173,8 +173,11 @@ class RemoteFolder(Folder):
     def erase_if_empty(self, name: str) -> None:
         self._fs.invalidate_cache()
         with contextlib.suppress(OSError):
-            if not self._fs.find(self._path(name)):
+            found = self._fs.find(self._path(name))
+            if not found:
                 self._fs.rmdir(self._path(name))
+            elif [key.lstrip("/") for key in found] == [f"{self._path(name)}/".lstrip("/")]:
+                self._fs.rm_file(found[0])  # the folder's marker
 
     def relocate(self, target: Folder, twins: list[Folder]) -> None:
         """A store cannot move a folder at once, so it keeps its name."""
@@ -233,9 +236,10 @@ class RemoteFolder(Folder):
         self._fs.makedirs(self._base, exist_ok=True)
 
     def _files(self, name: str) -> list[str]:
+        """The files at or under `name`, without the objects `folder/` that gcsfuse leaves."""
         self._fs.invalidate_cache()
         source = self._path(name).lstrip("/")
-        found = self._fs.find(self._path(name))
+        found = (key for key in self._fs.find(self._path(name)) if not key.endswith("/"))
         return [name + file.lstrip("/").removeprefix(source) for file in found]
 
     def _path(self, name: str) -> str:

@@ -122,6 +122,9 @@ class FolderWriter(RunWriter):
         """Write what is left as Python exits. A thread still inside JAX would abort the process."""
         self._thread.join()
         self._files.compactor.wait()
+        self.catch_up()
+
+    def catch_up(self) -> None:
         if self._files.is_behind():
             self.settle()
 

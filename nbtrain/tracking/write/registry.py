@@ -16,6 +16,7 @@ class LiveWriter(Protocol):
     def send(self, order: Order) -> bool: ...
     def flush(self) -> None: ...
     def settle(self) -> None: ...
+    def catch_up(self) -> None: ...
     def shut_down(self) -> None: ...
 
 
@@ -25,6 +26,8 @@ _writers: weakref.WeakSet[LiveWriter] = weakref.WeakSet()
 def add(writer: LiveWriter) -> None:
     _writers.add(writer)
     shutdown.register(_shut_down_all, order=2)
+    if not writer.folder.is_shared:
+        shutdown.register_early(_upload_all)
 
 
 def writers_of(folder: Folder) -> list[LiveWriter]:
@@ -34,6 +37,14 @@ def writers_of(folder: Folder) -> list[LiveWriter]:
 
 def _own() -> list[LiveWriter]:
     return [writer for writer in list(_writers) if writer.pid == os.getpid()]
+
+
+def _upload_all() -> None:
+    """Upload while a client can still connect: aiohttp looks up a host in a thread pool. The run's
+    end follows over the same connection."""
+    for writer in _own():
+        if not writer.folder.is_shared:
+            writer.catch_up()
 
 
 def _shut_down_all() -> None:

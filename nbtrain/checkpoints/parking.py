@@ -1,6 +1,7 @@
 """Making room on the devices: large arrays wait on the disk, and come back whatever happens."""
 
 import contextlib
+import gc
 import tempfile
 import weakref
 from collections.abc import Container, Hashable, Iterator
@@ -92,6 +93,8 @@ class Held:
     def give_to(self, live: LiveState) -> None:
         """Make it the live state, which gets the arrays once it needs them."""
         live.release(self.outline, self._leaf)
+        if self._parked is not None:
+            gc.collect()  # NNX's walks over a model leave cycles that hold its arrays
 
     def _leaf(self, i: int) -> Any:
         leaf = self.outline.leaves[i]

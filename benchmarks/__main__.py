@@ -19,6 +19,7 @@ SECTIONS = (
     "recipe",
     "sweep",
     "replay",
+    "memory",
     "steering",
     "waiting",
     "tracking",

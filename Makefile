@@ -13,7 +13,7 @@ CORE := tests/engine/test_jax_internals.py tests/engine/test_library_internals.p
 # The other tests that depend on versions: they read jaxprs, or take models and optimizers apart.
 VERSIONED := tests/engine/models tests/engine/step tests/engine/execute/test_cache.py \
 	tests/engine/test_right_update.py tests/engine/test_values.py tests/fit/test_edits.py \
-	tests/fit/test_updates.py tests/replay/test_explain.py
+	tests/fit/test_updates.py tests/replay/test_explain.py tests/recipe/test_describing.py
 # Those whose Trainers take all the devices that there are.
 ON_ANY_MESH := tests/engine/data tests/engine/test_values.py tests/test_formats.py
 BUILT := nbtrain/views/dashboard.js nbtrain/server/ui.js nbtrain/server/labextension

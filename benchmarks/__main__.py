@@ -19,6 +19,7 @@ SECTIONS = (
     "recipe",
     "sweep",
     "replay",
+    "afterwards",
     "memory",
     "steering",
     "waiting",

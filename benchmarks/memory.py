@@ -60,7 +60,9 @@ def run(rounds: int) -> str:
     columns = []
     for kind in _DEPTHS:
         with tempfile.TemporaryDirectory() as folder:
-            base, *others = (in_process("memory", "peak", x, kind, folder) for x in ("train", *_CALLS))
+            base, *others = (
+                in_process("memory", "peak", x, kind, folder) for x in ("train", *_CALLS)
+            )
         columns.append([f"{base:,.0f} MiB", *(f"{x / base:.2f} ×; limit 1.4" for x in others)])
     rows = zip(["Training with a save", *_CALLS.values()], *columns, strict=True)
     return table(["The process's peak", *_DEPTHS], list(rows))

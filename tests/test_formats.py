@@ -48,6 +48,24 @@ def test_a_run_of_format_2(tmp_path):
     assert run.history()["loss"].to_dict() == read_scalar(folder, "loss") == loss | {5: 5}
 
 
+def test_the_losses_of_rows_of_format_1(tmp_path):
+    from tests.fixtures import make_examples_1 as made
+
+    run = nbtrain.Run(
+        shutil.copytree(ROOT / "tests/fixtures/format-2/watched", tmp_path / "watched")
+    )
+    assert run.examples().sort_index().values.T.tolist() == [
+        [-1.5, -0.5, 1, 2, 2],
+        [-3, -2, 1, 2, 2],
+        [2, 2, 1, 1, 1],
+    ]
+    assert jobs.changes(run) == [[4, "backfill", "eval/loss"]] and run.recipe["ema"] == 0.5
+    assert run.tensor("table")[0][0].range == (-1, 1) and (run.tensor("picture") == np.eye(2)).all()
+    assert "never learned" in run.report("report.html").read_text()
+    (trainer := made.trainer(tmp_path)).fit(made.DATA, epochs=2)
+    assert set(run.examples()["visits"]) == {2} and trainer.eval_model == 5 + 1 / 64
+
+
 def test_a_checkpoint_of_format_1_resumes_in_mid_epoch(stored):
     jobs.mesh(2)
     trainer = made.trainer(made.Model(), stored)

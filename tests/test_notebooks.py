@@ -17,6 +17,7 @@ HEAVY = (
     "bad-shard",
     "steering",
     "day-after",
+    "bad-labels",
 )
 NOTEBOOKS = ROOT / "notebooks"
 FIT = """
@@ -46,7 +47,7 @@ def nbval(name, code=0):
     ],
 )
 def test_a_notebook_gives_its_stored_outputs(name, request):
-    if name == "fashion-mnist.ipynb":
+    if name in ("fashion-mnist.ipynb", "bad-labels.ipynb"):
         request.getfixturevalue("fashion_mnist")
     notebook = json.loads((NOTEBOOKS / name).read_text())
     assert "widgets" not in notebook["metadata"]

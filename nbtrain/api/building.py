@@ -35,7 +35,7 @@ def adapter_for(model: Any, optimizer: Any, state: Any) -> ModelAdapter:
 def watched(watch: str | Iterable[str]) -> list[str]:
     names = [watch] if isinstance(watch, str) else list(watch)
     for name in names:
-        one_of("watch", name, (*probes.WATCHED, "weights"))
+        one_of("watch", name, probes.WATCHES)
     return names
 
 
@@ -49,19 +49,17 @@ def steps(
     state: Any,
 ) -> Steps:
     microbatches, has_state = accumulate or 1, state is not None
-    extra = tuple(probe for name, probe in probes.WATCHED.items() if name in watch)
     if optimizer is not CUSTOM_STEP:
-        function = UserFunction(fn, "loss_fn", has_state)
-        train: Step = TrainStep(function, microbatches, extra_probes=extra)
-    elif accumulate != 1 or trainable is not nnx.Param or "grad_norm" in watch:
+        train: Step = TrainStep(UserFunction(fn, "loss_fn", has_state), microbatches)
+    elif accumulate != 1 or trainable is not nnx.Param:
         raise ValueError(
-            'With from_step the gradient is yours, so accumulate, trainable and watch="grad_norm" '
-            "do not apply. Do these in step_fn."
+            "With from_step the gradient is yours, so accumulate and trainable do not apply. Do "
+            "these in step_fn."
         )
     else:
-        train = CustomStep(UserFunction(fn, "step_fn"), extra_probes=extra)
+        train = CustomStep(UserFunction(fn, "step_fn"))
     scoring = train.function if eval_fn is None else UserFunction(eval_fn, "eval_fn", has_state)
-    return Steps(train, EvalStep(scoring))
+    return Steps(train.watching(watch), EvalStep(scoring))
 
 
 def parts(accumulate: Any) -> int | None:

@@ -25,6 +25,8 @@ class HostCall(Builtin):
     >>> callback = HostCall(lambda step, loss: print(step, loss), ["step", "loss"])
     """
 
+    _only_reads = True
+
     def __init__(
         self, fn: Callable[..., Any], names: Sequence[str] | Mapping[str, str], on: str = "train"
     ) -> None:
@@ -89,6 +91,8 @@ class Every(Builtin):
     >>> callback = Every(500, lambda trainer: {"note": f"epoch {trainer.epoch}"})
     """
 
+    _only_reads = True
+
     def __init__(self, n: int, fn: Callable[[Trainer], Any]) -> None:
         self._period = check_int("n", n)
         self._fn, self._arguments = _function("Every", fn), ((n, fn), {})
@@ -139,8 +143,7 @@ class EarlyStopping(Builtin):
     def _recall(self, trainer: Trainer) -> None:
         reader = trainer.run._source.reader()
         series = reader.series(records.SCALAR, self._goal.key)
-        unscheduled = reader.series(records.NOTE, records.UNSCHEDULED)
-        skipped = set() if unscheduled is None else set(unscheduled.steps.tolist())
+        skipped = reader.notes(records.UNSCHEDULED) | reader.notes(records.ADDED + self._goal.key)
         self._best, self._misses = None, 0
         for step, value in zip(series.steps, series.values, strict=True) if series else ():
             if step not in skipped:

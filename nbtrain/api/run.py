@@ -172,6 +172,27 @@ class Run:
 
         return queries.spikes(self._source.whole_reader(), key)
 
+    def examples(self) -> pd.DataFrame:
+        """The rows of the training `Arrays`, the worst first, as `watch="examples"` has seen them:
+        `loss` is the mean over a row's `visits`, and `last` that at the newest."""
+        from nbtrain.tracking.read import queries
+
+        self._reader()
+        own = getattr(self._author, "examples", self._source.examples)()
+        line = 'trainer.backfill(data, watch="examples")'
+        if own is None:
+            way = f"To get them by a replay, with its Trainer, run: {line}"
+            if self._source.known.source != "trainer":
+                way = 'Only a Trainer records them, with watch="examples".'
+            raise ValueError(f"{self.name!r} has no losses for its training rows. {way}")
+        first, last, count, _ = own["span"].tolist()
+        if count < (step := self.step) and self.status != "running":
+            notice(
+                f"these losses are from {count:,} of the run's {step:,} steps, between {first:,} "
+                f"and {last:,}. If the others had the same data, {line} adds them."
+            )
+        return queries.examples(own)
+
     def plot(self, key: str) -> Axes:
         """Every step of a metric, as a matplotlib figure. It needs the `plot` extra."""
         from nbtrain.tracking.read import grouped, queries

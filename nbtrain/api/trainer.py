@@ -33,6 +33,7 @@ from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import Callback
 from nbtrain.fit.options import TrainerOptions, skips
 from nbtrain.replay import forking, inheriting
+from nbtrain.replay.backfill.filling import backfill
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import rereading
 from nbtrain.session import exporting
@@ -47,6 +48,8 @@ from nbtrain.tracking.storage import locations
 from nbtrain.views.hosts import explainers
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from nbtrain.explain.explanation import Explanation
 
 
@@ -81,7 +84,8 @@ class Trainer:
         ema: The decay of an average of the trainable weights, such as 0.999. Evaluation, `predict`,
             `eval_model`, `export` and `load` then use the average.
         watch: `"grad_norm"` at each step; `"layers"`, each parameter's gradient, update and weight
-            norm at each step; `"weights"` as histograms whenever tensors are stored.
+            norm at each step; `"weights"` as histograms whenever tensors are stored; `"examples"`,
+            each training row's loss over the passes, for `run.examples()`.
         seed: Fixes `key` and `rngs`.
         replicas_every: Store the per-replica training values at every n-th step only.
     """
@@ -374,6 +378,51 @@ class Trainer:
                 return explanation.explain(past, reader, step, name_of(self))
 
         return self._session.mailbox.call("explain", call)
+
+    @public
+    def backfill(
+        self,
+        data: Any = None,
+        *,
+        eval_data: Any = None,
+        eval_every: int | None = None,
+        eval_fn: Callable[..., Any] | None = None,
+        loss_fn: Callable[..., Any] | None = None,
+        watch: str | Iterable[str] = (),
+        callbacks: Iterable[Callback] = (),
+    ) -> Run:
+        """Record what the run would have recorded with these arguments, by one replay.
+
+        It replaces no value, and leaves the Trainer as it is. Where the replay is not exact, it
+        records nothing and says so. After an interrupt, the same call goes on.
+
+        Args:
+            data: The training data, as for `explain`.
+            eval_data, eval_every: As for `fit`. Without `eval_every`, it evaluates where the fits
+                did or would have. `eval_every` or `eval_fn` alone take the last fit's `eval_data`.
+            eval_fn, watch: As for `Trainer`.
+            loss_fn: The run's objective, with more metrics.
+            callbacks: `Every` and `HostCall`. They see the Trainer as it was, and only read.
+        """
+        self._session.end_previous_fit("backfill")
+        wish = {"eval_data": eval_data, "eval_every": eval_every, "eval_fn": eval_fn}
+        wish |= {"loss_fn": loss_fn, "watch": building.watched(watch), "callbacks": callbacks}
+        self._session.mailbox.call("backfill", lambda: backfill(self._session, self, data, wish))
+        return self.run
+
+    @public
+    def examples(self, data: Any) -> pd.DataFrame:
+        """A DataFrame of the data's rows, the worst first, in eval mode at the current weights.
+
+        It has each row's `loss`, the function's other values for it, and the data's picture and
+        single values. For the training `Arrays`, `mean_loss` is that of `run.examples()`. As a
+        cell's value it shows thumbnails, and `run.log` takes a slice of it.
+        """
+        from nbtrain.explain.gallery import examples_of  # it brings pandas
+
+        session = self._session
+        seen = session.handle.row_losses() if session.handle.is_open else None
+        return session.read("examples", lambda x: examples_of(x, session.options.steps, data, seen))
 
     @public
     def fork(

@@ -11,6 +11,7 @@ from nbtrain.checkpoints.directory import DamagedError
 from nbtrain.engine import digests, errors, hosts
 from nbtrain.engine.mesh import is_key, no_context_mesh, put, retyped
 from nbtrain.engine.models import shadows
+from nbtrain.engine.row_losses import RowLosses
 from nbtrain.engine.state import (
     Best,
     Counts,
@@ -23,7 +24,8 @@ from nbtrain.tracking.format import changes
 from nbtrain.tracking.format.metadata import Metadata
 
 # Prefixes of the stored names, beside "model." and "optimizer.".
-_SUMS, _EVALUATED = "tally.", "evaluated."
+_SUMS, _ROWS, _EVALUATED = "tally.", "examples.", "evaluated."
+_ON_THE_HOST = _SUMS, _ROWS
 _POSITION = ("passes", "index", "anchor", "arrays", "length", "loader_epoch", "loader_random")
 _OWN = "anchor", "loader_random"  # each process has its own
 
@@ -41,6 +43,8 @@ def split(
     graph, position = state.graph, state.position
     frozen = {graph.names[i] for i in state.frozen()}
     arrays = state.arrays() | {_SUMS + name: x for name, x in state.sums.tensors.items()}
+    if state.row_losses is not None:
+        arrays |= {_ROWS + name: x for name, x in state.row_losses.arrays().items()}
     own = {graph.names[i] for i in graph.weights}
     weak = {name for name, x in zip(graph.names, graph.structs, strict=True) if x.weak_type}
 
@@ -107,7 +111,7 @@ def unchanged(entries: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]
 def wanted_of(metadata: Metadata, like: TrainState) -> dict[str, Any]:
     """The stored arrays that a state like this one has, each with its sharding or None."""
     placed = shardings(like)
-    return {k: placed.get(k) for k in metadata.arrays if k in placed or k.startswith(_SUMS)}
+    return {k: placed.get(k) for k in metadata.arrays if k in placed or k.startswith(_ON_THE_HOST)}
 
 
 def read_state(
@@ -138,7 +142,10 @@ def join(arrays: dict[str, Any], metadata: Metadata, like: TrainState) -> TrainS
             found[name] = put(keys, old.sharding)
         elif metadata.arrays[name].get("weak"):
             found[name] = retyped(found[name], found[name].dtype, True)
-    tensors = {k.removeprefix(_SUMS): found.pop(k) for k in list(found) if k.startswith(_SUMS)}
+    tensors, rows = (
+        {k.removeprefix(prefix): found.pop(k) for k in list(found) if k.startswith(prefix)}
+        for prefix in _ON_THE_HOST
+    )
     means = {name: list(map(float.fromhex, pair)) for name, pair in metadata.means.items()}
     return like.with_arrays(found)._replace(
         counts=Counts(metadata.step, metadata.epoch, metadata.epoch_step),
@@ -146,6 +153,7 @@ def join(arrays: dict[str, Any], metadata: Metadata, like: TrainState) -> TrainS
         position=position_of(metadata.position),
         sums=MetricAccumulator(means, tensors, metadata.tensor_rows),
         best=Best(best["key"], best["mode"], best["step"], float(best["value"])) if best else None,
+        row_losses=RowLosses.of(rows) if rows else None,
         evaluated={},
         unevaluated=tuple(metadata.unevaluated),
         lr_scale=metadata.lr_scale,
@@ -186,7 +194,9 @@ def read_arrays(
 
 def check_fits(where: object, entries: dict[str, Any], like: TrainState) -> None:
     graph = like.graph
-    own = (name for name in entries if not (name.startswith(_SUMS) or shadows.is_shadow(name)))
+    own = (
+        name for name in entries if not (name.startswith(_ON_THE_HOST) or shadows.is_shadow(name))
+    )
     stored = {name: tuple(entries[name]["shape"]) for name in own}
     shapes = {graph.names[i]: graph.structs[i].shape for i in range(graph.count)}
     problems = weights.mismatches(shapes, stored)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrain.engine.models.adapter import ModelGraph
+from nbtrain.engine.row_losses import RowLosses
 
 Change = tuple[str, Any]  # such as ("lr_scale", 0.3). JSON takes the value
 
@@ -99,6 +100,7 @@ class TrainState(NamedTuple):
     revision: int = 0  # grows with every change of the leaves' values
     latecomers: tuple[Latecomers, ...] = ()
     columns: dict[str, list[str]] | None = {}  # each training DataFrame's order. None is sorted
+    row_losses: RowLosses | None = None
 
     def arrays(self) -> dict[str, Any]:
         return dict(zip(self.graph.names, self.leaves, strict=True))

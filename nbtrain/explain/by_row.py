@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from nbtrain.engine.models.adapter import ModelGraph
-from nbtrain.engine.step.metrics import Rows, Tensor, Weighted, wide
+from nbtrain.engine.step.metrics import Rows, Tensor, Weighted, row_sums, wide
 from nbtrain.engine.step.steps import Step, StepInput
 from nbtrain.explain.scope import Scope, called, is_literal
 
@@ -47,12 +47,9 @@ def example_probe(
         if not values.ndim and (own := parts.of(atoms[0])) is not None:
             values, weights = own * rows.total, jnp.ones(())
         if values.ndim:
-            weights = jnp.expand_dims(weights, tuple(range(weights.ndim, values.ndim)))
-            weights = jnp.broadcast_to(weights, values.shape)
-            pair = jnp.where(weights != 0, values, 0) * weights, weights
-            sums = [x.reshape(rows.total, -1).sum(1) for x in pair]
+            sums = row_sums(Weighted(values, weights), rows)
         else:  # in the microbatches of another shape it may be known
-            sums = [jnp.zeros(rows.total)] * 2
+            sums = jnp.zeros(rows.total), jnp.zeros(rows.total)
         found[PREFIX + name] = Tensor(jnp.stack(sums, 1), "each")
     return found
 

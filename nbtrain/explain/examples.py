@@ -1,6 +1,5 @@
 """A batch's rows as a table, the worst first, and what makes some of them stand out."""
 
-import math
 import re
 from typing import NamedTuple
 
@@ -9,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from nbtrain.replay.rereading import HostBatch
+from nbtrain.views.model import row_columns
 
 _OUTLIER = 20  # times the size of the typical row's values
 _FEW = 3
 _LEAST_SHARE = 0.1
-_MAX_COLUMNS = 12
-_PICTURE_WORDS = re.compile("im[ag]|pixel|picture|photo", re.IGNORECASE)
 
 
 class Outlier(NamedTuple):
@@ -81,14 +79,9 @@ class Examples:
         with np.errstate(all="ignore"):
             metrics = {name: x[:, 0] / x[:, 1] for name, x in self._by_row.items()}
         table["loss"] = metrics.get(self.loss or "", np.full(self.count, np.nan))
-        single = [(name, x) for name, x in self._columns.items() if x.ndim == 1]
-        single.sort(key=lambda pair: pair[1].dtype.kind not in "OUS")
         metrics.pop("loss", None)
-        for name, values in [*metrics.items(), *((_short(k), x) for k, x in single[:_MAX_COLUMNS])]:
-            while name in table:
-                name += "'"
-            table[name] = values.astype(float) if values.dtype.kind == "V" else values
-        return pd.DataFrame(table).iloc[order]
+        columns = *table.items(), *metrics.items(), *row_columns.single(self._columns)
+        return pd.DataFrame(row_columns.joined(*columns)).iloc[order]
 
     def name(self, row: int) -> str:
         """A row's name, such as "777 (id a41)", with the column likeliest to tell rows apart."""
@@ -97,25 +90,8 @@ class Examples:
             is_id = values.ndim == 1 and re.search(r"(\b|_)(id|idx|uid|file|path)\b", name.lower())
             is_own = (is_text or is_id) and len({str(x) for x in values}) > self.count // 2
             if is_own and len(text := str(values[row])) <= 60:
-                return f"{self.batch.rows[row]} ({_short(name)} {text})"
+                return f"{self.batch.rows[row]} ({row_columns.short(name)} {text})"
         return str(self.batch.rows[row])
 
     def pictures(self) -> np.ndarray | None:
-        """A column that seems to hold one picture for each row."""
-        for name, values in self._columns.items():
-            shape, is_named = values.shape[1:], _PICTURE_WORDS.search(name)
-            if values.dtype.kind in "OUSMmc" or not values.size:
-                continue
-            if is_named and len(shape) == 1 and (side := math.isqrt(shape[0])) ** 2 == shape[0]:
-                return values.reshape(-1, side, side)
-            if len(shape) == 2 and (is_named or shape[0] == shape[1] >= 8):
-                return values
-            if len(shape) == 3 and {shape[0], shape[2]} & {1, 3, 4} and sorted(shape)[1] >= 5:
-                return values
-        return None
-
-
-def _short(name: str) -> str:
-    """A column's short name, such as "meta.id" for `['meta']['id']`."""
-    short = re.sub(r"\['?([^\]]*?)'?\]", r".\1", name).lstrip(".")
-    return f"batch{name}" if not short or short.isdigit() else short
+        return (row_columns.pictures(self._columns) or ("", None))[1]

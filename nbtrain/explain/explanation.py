@@ -22,14 +22,13 @@ from nbtrain.replay import locating
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Attempt, Replay, most_exact
 from nbtrain.replay.rereading import Rereader
-from nbtrain.tracking.format import images, records
+from nbtrain.tracking.format import records
 from nbtrain.tracking.format.explanations import Summary
-from nbtrain.views.model import pictures
+from nbtrain.views.model.table_pictures import thumbnail
 from nbtrain.views.render import explanation as view
 from nbtrain.views.render.plain import number
 
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 5, 9, 80
-_THUMBNAIL_SIDE = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -151,7 +150,7 @@ def _summary(
         sentence=_capital(sentence),
         notes=list(filter(None, notes)),
         examples=[list(shown), *(list(map(_cell, row)) for row in shown.itertuples(index=False))],
-        pictures=[] if found is None else [_thumbnail(found[row]) for row in shown.index],
+        pictures=[] if found is None else [thumbnail(found[row]) for row in shown.index],
         layers=_jumps(seen.layers, "grad" if seen.attempt.train.needs_loss else "update"),
         place=seen.place(),
         code=linecache.getline(origin.file or "", origin.line or 0).strip()[:200],
@@ -184,10 +183,6 @@ def _store(past: Past, summary: Summary) -> None:
         past.handle.claim()
         past.handle.writer.add(records.NOTE, records.EXPLANATION, summary.step, summary.dumps())
         past.handle.writer.settle()
-
-
-def _thumbnail(array: np.ndarray) -> str:
-    return pictures.data_uri(images.pixels(records.widen(array)), _THUMBNAIL_SIDE)
 
 
 def _cell(value: Any) -> str:

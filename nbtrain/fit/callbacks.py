@@ -21,7 +21,11 @@ class Builtin:
     """A callback that says which events it wants, so the model is handed back for those alone."""
 
     _period = 0  # if it has one, chunks end at its multiples
+    _only_reads = False  # so a backfill can take it
     _arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # that would make it again
+
+    def __call__(self, trainer: Any, event: Event) -> None:
+        raise NotImplementedError
 
     def _check(self, outline: Outline) -> None:
         """Raise, before the first update, if the fit will not give what this needs."""

@@ -170,7 +170,7 @@ class Fit:
             yield events.Checkpoint(**self._at.stamp(), path=path)
 
     def _store_and_save(self) -> Events:
-        if self._stored_at != self._at.step > 0:
+        if self._stored_at != self._at.step > 0 and self._schedule.ends_a_fit:
             yield from self._pending.summaries(self._at, reset=False)
             yield from self._pending.drain()
         with self.status:
@@ -205,11 +205,13 @@ class Fit:
                         self._lead = batches.spec
                         break
                     self._announce(self.executor.prepare(step, batches.spec))
+                    place = feed.passes, feed.index
                     dispatch = self.executor.run(step, feed, batches, self._carry, skip)
                     if not chunk.steps:
                         self._lead = batches.spec
                         chunk.sizer = self._sizers[dispatch.program.identity]
                     chunk.dispatches.append(dispatch)
+                    chunk.places.append(place)
                     chunk.steps += dispatch.count
                 elif feed.one_shot or self._schedule.steps_per_epoch is None:
                     break
@@ -274,7 +276,7 @@ class Fit:
     def _emit_what_is_due(self, moved: bool, epoch_ended: bool) -> Events:
         at, has_sets = self._at, bool(self.options.eval_feeds)
         due = (moved or epoch_ended) and self._schedule.evaluates(at, epoch_ended)
-        ends = self._complete or self._schedule.halts(at)
+        ends = (self._complete and self._schedule.ends_a_fit) or self._schedule.halts(at)
         if has_sets and (due or ends) and self._evaluated_at != at.step:
             yield from self._evaluate(at, list(self.options.eval_feeds), scheduled=due)
         if due or epoch_ended:

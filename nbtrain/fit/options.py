@@ -23,6 +23,7 @@ from nbtrain.fit.callbacks import Builtin
 from nbtrain.fit.deadline import Deadline, seconds_of
 from nbtrain.fit.profiler import profiled_steps
 from nbtrain.fit.schedule import MAX_STEP, Schedule
+from nbtrain.fit.visits import check_has_rows
 from nbtrain.tracking.format import changes
 from nbtrain.views.hosts import environment
 
@@ -114,7 +115,9 @@ def fit_options(
         best=None if best is None else Goal(*goal("keep_best", best), "keep_best"),
     )
     feed = open_feed(data, live) if schedule.is_past(at) else feeds.find(data)
-    eval_feeds = _eval_feeds(args.eval_data, live, feed)
+    if base.steps.train.watches_rows:
+        check_has_rows(data)
+    eval_feeds = open_sets(args.eval_data, live, [feed])
     for name in ("eval_every", "eval_batches"):
         if getattr(args, name) is not None and not eval_feeds:
             raise ValueError(f"{name} is given, but there is no eval_data. Pass that too.")
@@ -196,7 +199,8 @@ def skips(given: Any) -> tuple[tuple[int, ...], bool]:
     return tuple(sorted(steps)), bool(words)
 
 
-def _eval_feeds(given: Any, live: LiveState, training: Feed) -> dict[str, Feed]:
+def open_sets(given: Any, live: LiveState, beside: list[Feed]) -> dict[str, Feed]:
+    """The feeds of `eval_data`, by name."""
     if given is None:
         return {}
     feeds: dict[str, Feed] = {}
@@ -209,5 +213,5 @@ def _eval_feeds(given: Any, live: LiveState, training: Feed) -> dict[str, Feed]:
                 f"{what} is an iterator that can be read once, and each evaluation reads it anew. "
                 "Pass a list, nbtrain.Arrays, or a function that returns a new iterator."
             )
-        feeds[name] = open_feed(data, live, what, beside=[training, *feeds.values()])
+        feeds[name] = open_feed(data, live, what, beside=[*beside, *feeds.values()])
     return feeds

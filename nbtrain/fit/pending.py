@@ -14,10 +14,12 @@ from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.program import NOT_FINITE
 from nbtrain.engine.execute.results import Dispatch
 from nbtrain.engine.state import Best, Counts
+from nbtrain.engine.step.probes import ROW_LOSSES
 from nbtrain.fit.hooks import Hooks
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.schedule import ChunkSizer
 from nbtrain.fit.status import FitStatus
+from nbtrain.fit.visits import VisitCounter
 from nbtrain.tracking.format import changes
 
 Events = Generator[events.Event, None, None]
@@ -35,6 +37,7 @@ class PendingChunk:
     began: float
     sizer: ChunkSizer  # of its first batch's program
     dispatches: list[Dispatch] = field(default_factory=list)
+    places: list[tuple[int, int]] = field(default_factory=list)  # their passes and first batches
     steps: int = 0
     waited: float = 0.0  # for data, with an idle device
 
@@ -56,6 +59,7 @@ class PendingEvents:
         self._options, self._status, self._sizer = options, status, ChunkSizer()
         self._queue: deque[tuple[int, float, Reading]] = deque()
         self._read_until = 0.0
+        self._visits = None if options.feed.arrays is None else VisitCounter(options.feed.arrays)
         self._skipped = deque(options.skipped_before, SKIP_WINDOW // 2 + 1)
 
     @property
@@ -155,6 +159,10 @@ class PendingEvents:
             self._status.diverge(failed, cause)
             if self._status.broken:
                 at, readout = failed, readout.head(index + 1)
+        if self._visits is not None and ROW_LOSSES in first.tensors:
+            steps = range(at.step - len(readout.rows) + 1, at.step + 1)
+            sent = zip(chunk.dispatches, chunk.places, strict=True)
+            self._live.update(row_losses=self._visits.added(state.row_losses, sent, steps))
         sums = results.add_tensors(results.add_means(state.sums, readout), chunk.dispatches)
         examples = int(readout.rows.sum())
         self._live.update(sums=sums, examples=state.examples + examples)

@@ -23,7 +23,7 @@ class Recorder:
 
     def __init__(self, writer: RunWriter, executor: Executor, options: FitOptions) -> None:
         self._writer, self._options = writer, options
-        self._live, self._clock, self._programs = executor.live, executor.clock, executor.programs
+        self._live, self._clock = executor.live, executor.clock
         self._store = Store(writer, executor)
         self._progress = writer.progress()  # its times add up over the run's fits
         self._began, self._figures_at = time.monotonic() - self._progress.seconds, 0.0
@@ -47,13 +47,14 @@ class Recorder:
                 writer.report(devices=mesh.device_names(), peak_flops=mesh.peak_flops())
                 writer.report(phase="training")
             case events.End():
+                if event.status == "finished":
+                    writer.add(records.NOTE, records.FINISHED, event.step, True)
                 unmeasured = event.step - self._mark[1]  # if few, the last save would outweigh them
                 self._figures(event.step, rates=unmeasured >= self._recent[1])
         writer.report(step=event.step, epoch=event.epoch)
 
     def summaries(self, step: int, tensors: Arrays, histograms: Arrays) -> None:
-        self._store.tensors(records.TENSOR, "", step, tensors)
-        self._store.tensors(records.HISTOGRAM, "", step, histograms)
+        self._store.summaries(step, tensors, histograms)
 
     def note_times(self) -> None:
         progress = self._progress
@@ -68,21 +69,8 @@ class Recorder:
         )
 
     def _chunk(self, chunk: events.Chunk) -> None:
-        add, every, progress = self._writer.add, self._options.replicas_every, self._progress
-        steps = range(chunk.step - chunk.num_steps + 1, chunk.step + 1)
-        for key, values in chunk.metrics.items():
-            add(records.SCALAR, key, steps, values.copy())
-        kept = slice(-steps.start % every, None, every)
-        for key, values in chunk.replicas.items() if steps[kept] else ():
-            add(records.REPLICAS, key, steps[kept], values[kept].copy())
-        for key in chunk.per_step:
-            values = chunk.tensors[key]
-            self._writer.label(key, self._programs.labels(key, training=True), steps.start)
-            if values.dtype == object:
-                for step, value in zip(steps, values, strict=True):
-                    self._store.tensors(records.TENSOR, "", step, {key: value})
-            else:
-                add(records.TENSOR, key, steps, values.copy())
+        self._store.chunk(chunk, self._options.replicas_every)
+        progress = self._progress
         progress.data_seconds += chunk.data_seconds
         progress.device_seconds += chunk.seconds - chunk.data_seconds
         if time.monotonic() - self._figures_at > _FIGURES_PERIOD:
@@ -109,10 +97,30 @@ class Recorder:
 
 
 class Store:
-    """Evaluations and tensors, in a fit or outside of one."""
+    """The values of events as records, in a fit or outside of one."""
 
     def __init__(self, writer: RunWriter, executor: Executor) -> None:
         self._writer, self._programs = writer, executor.programs
+
+    def chunk(self, chunk: events.Chunk, replicas_every: int) -> None:
+        add, steps = self._writer.add, range(chunk.step - chunk.num_steps + 1, chunk.step + 1)
+        for key, values in chunk.metrics.items():
+            add(records.SCALAR, key, steps, values.copy())
+        kept = slice(-steps.start % replicas_every, None, replicas_every)
+        for key, values in chunk.replicas.items() if steps[kept] else ():
+            add(records.REPLICAS, key, steps[kept], values[kept].copy())
+        for key in chunk.per_step:
+            values = chunk.tensors[key]
+            self._writer.label(key, self._programs.labels(key, training=True), steps.start)
+            if values.dtype == object:
+                for step, value in zip(steps, values, strict=True):
+                    self.tensors(records.TENSOR, "", step, {key: value})
+            else:
+                add(records.TENSOR, key, steps, values.copy())
+
+    def summaries(self, step: int, tensors: Arrays, histograms: Arrays) -> None:
+        self.tensors(records.TENSOR, "", step, tensors)
+        self.tensors(records.HISTOGRAM, "", step, histograms)
 
     def evaluation(self, event: events.Evaluation) -> None:
         add, prefix = self._writer.add, f"{event.name}/"

@@ -27,6 +27,7 @@ class Schedule:
     skipped: tuple[int, ...] = ()
     halt: "Schedule | None" = None
     profiled: range = range(0)
+    ends_a_fit: bool = True  # else nothing is due at the budget, as in the middle of a replay
 
     def is_met(self, at: Counts) -> bool:
         if at.step >= (MAX_STEP if self.last_step is None else self.last_step):

@@ -124,6 +124,7 @@ def _inherit(past: Past, branch: Branch, session: Session) -> None:
         writer.inherit({"name": parent.name, "id": parent.id, "step": step}, _records(past, step))
     live.note(changes.FORK, parent.name + " (not exact)" * bool(branch.caveat))
     handle.note_changes()
+    handle.publish_rows()
     journal.setups, journal.lasting = dict(past.journal.setups), past.journal.lasting
     journal.built_with, journal.data = past.journal.built_with, past.journal.data
     journal.states.inherit(past.journal.states, step, lasting=journal.lasting)

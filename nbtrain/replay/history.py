@@ -14,7 +14,7 @@ from nbtrain.tracking.read import spikes
 
 _BLOCK = 32
 _RUNAWAY = 10
-_ROUNDING = 0.01
+_ROUNDING, _ONE_ROUNDING = 0.01, 1e-5
 
 
 class History:
@@ -48,9 +48,26 @@ class History:
     def next_stop(self, step: int) -> float:
         """The next step with a digest, or after which a stretch begins or `lr_scale` changes."""
         later = (x.step for x in self.changes if x.step > step and x.name == "lr_scale")
-        i = bisect.bisect(self._firsts, step)
         digested = min((k for k in self.digests if k > step), default=math.inf)
-        return min([next(later, math.inf), digested, *self._firsts[i : i + 1]])
+        return min(next(later, math.inf), digested, self.next_stretch(step))
+
+    def next_stretch(self, step: int) -> float:
+        """The first later step after which a stretch begins."""
+        i = bisect.bisect(self._firsts, step)
+        return self._firsts[i] if i < len(self._firsts) else math.inf
+
+    def ends(self) -> set[int]:
+        """The steps at which a fit is known to have ended with an evaluation, or would have."""
+        return {*self.reader.notes(records.FINISHED), *self.reader.notes(records.UNSCHEDULED)}
+
+    def evaluated(self, name: str, *, backfilled: bool) -> set[int]:
+        """The steps at which a set of this name has values, with or without a backfill's."""
+        found = set[int]()
+        for key in (x for x in self.reader.keys(records.SCALAR) if x.startswith(f"{name}/")):
+            if (series := self.reader.series(records.SCALAR, key)) is not None:
+                added = {} if backfilled else self.reader.notes(records.ADDED + key)
+                found |= set(series.steps.tolist()) - added.keys()
+        return found
 
     def next_digest(self, step: int) -> int | None:
         """The first step from this one on that has a digest, unless an edit lies between."""
@@ -86,6 +103,14 @@ class History:
                 differs = (now != then) & ~(np.isnan(now) & np.isnan(then))
                 differing += steps[np.nonzero(differs)[0][:1]].tolist()
         return min(differing, default=None)
+
+    @np.errstate(all="ignore")
+    def first_departure(self, last: int, metrics: Mapping[str, np.ndarray]) -> int | None:
+        """As `first_difference`, for one that is more than a single step's rounding."""
+        departing = []
+        for steps, now, then in self._beside_the_record(records.SCALAR, last, metrics):
+            departing += steps[~np.isclose(now, then, _ONE_ROUNDING, 0, True)][:1].tolist()
+        return min(departing, default=None)
 
     @np.errstate(all="ignore")
     def are_close(self, last: int, metrics: Mapping[str, np.ndarray]) -> bool:

@@ -12,6 +12,7 @@ from nbtrain.engine import digests
 from nbtrain.engine.live import is_released
 from nbtrain.engine.state import TrainState
 from nbtrain.replay.history import History
+from nbtrain.session.journal import Setup
 from nbtrain.session.session import Session
 from nbtrain.tracking.format.metadata import Metadata
 from nbtrain.tracking.manage import replay_cache
@@ -82,6 +83,32 @@ class Past:
             found.append(Start(0, False, functools.partial(_as_given, given)))
         return sorted(found, key=lambda start: start[:2], reverse=True)
 
+    def guesses(self) -> list[Setup]:
+        """For another process's steps: the functions that the Trainer was built with, and then
+        those that it has now."""
+        journal, stretches = self.journal, self.history.stretches
+        unknown = not stretches or any(one.id not in journal.setups for one in stretches)
+        return list(dict.fromkeys([journal.built_with, journal.setup()][: 1 + unknown]))
+
+    def own_state(self) -> Start:
+        """The Trainer's state as a start. Call it while `replaying`, and making room."""
+        assert self._own is not None
+        return Start(self._own.outline.counts.step, False, functools.partial(_as_held, self._own))
+
+    @contextlib.contextmanager
+    def showing(self, state: TrainState) -> Iterator[None]:
+        """Give the Trainer and the user's model an earlier state meanwhile, as far as it fits."""
+        assert self._own is not None
+        own, arrays = self._own.outline, state.arrays()
+        shapes = {k: x.shape for k, x in zip(own.graph.names, own.graph.structs, strict=True)}
+        shown = own.with_arrays({k: x for k, x in arrays.items() if shapes.get(k) == x.shape})
+        try:
+            self.live.assign(shown._replace(counts=state.counts, lr_scale=state.lr_scale))
+            self.live.take_back()
+            yield
+        finally:
+            self._own.give_to(self.live)
+
     def _checkpoints(self) -> Iterator[tuple[Metadata, _Opener]]:
         """The run's, and then those that `keep` has let go."""
         manager = self.handle.checkpoints
@@ -139,10 +166,14 @@ class Past:
             return contents.read_state(path, metadata, like, at_hand)
 
 
+def _as_held(held: Held, like: TrainState) -> TrainState:
+    metadata = contents.split(held.outline)[2]
+    contents.check_fits(f"at step {metadata.step}", metadata.arrays, like)
+    return contents.join(held.arrays(like.graph.names), metadata, like)
+
+
 def _as_given(given: Held, like: TrainState) -> TrainState:
-    metadata = contents.split(given.outline)[2]
-    contents.check_fits("at step 0", metadata.arrays, like)
-    state = contents.join(given.arrays(like.graph.names), metadata, like)
+    state = _as_held(given, like)
     return TrainState(state.graph, state.leaves, like.key)
 
 

@@ -41,6 +41,7 @@ def _in_place_of(own: TrainState, state: TrainState, *, is_current: bool) -> Tra
         counts=state.counts,
         examples=state.examples,
         sums=state.sums,
+        row_losses=state.row_losses,
         position=state.position and state.position._replace(restored=True),
         latecomers=state.latecomers,
         lr_scale=own.lr_scale if is_current else state.lr_scale,

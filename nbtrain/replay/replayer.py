@@ -25,7 +25,7 @@ from nbtrain.engine.step.steps import Step, Steps, TrainStep
 from nbtrain.fit.loop import Fit
 from nbtrain.fit.options import FitOptions
 from nbtrain.fit.schedule import ChunkSizer, Schedule, Sizers
-from nbtrain.replay.past import Past
+from nbtrain.replay.past import Past, Start
 from nbtrain.replay.rereading import HostBatch, Rereader
 from nbtrain.session.journal import Setup, Stretch
 from nbtrain.tracking.format import changes, records
@@ -33,6 +33,10 @@ from nbtrain.tracking.format import changes, records
 T = TypeVar("T")
 _OF_CODE = ("optimizer", "trainable", "loss_fn", EDITED[0])
 _SAME_BITS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+UNCONFIRMED = (
+    "The code or the start is not what it was, and the run has no later state within reach by "
+    "which to tell whether that matters."
+)
 
 
 class Attempt(NamedTuple):
@@ -170,10 +174,7 @@ class Replay:
                 self.go_to(step, from_here=True)
                 self.attempt()
         if self.is_exact and self._is_unconfirmed:
-            self._doubt(
-                "The code or the start is not what it was, and the run has no later state within "
-                "reach by which to tell whether that matters."
-            )
+            self._doubt(UNCONFIRMED)
 
     def attempt(self) -> Attempt:
         """The next step."""
@@ -199,22 +200,8 @@ class Replay:
     def run(self, last: int) -> Iterator[events.Chunk]:
         """The training loop, within one stretch, with no evaluation and no record."""
         assert self._executor is not None
-        stretch, skips = self._entered, self._history.skips
-        schedule = Schedule(
-            last,
-            steps_per_epoch=stretch.steps_per_epoch if stretch else None,
-            eval_every=stretch.eval_every if stretch else None,
-            skipped=tuple(k for k, why in skips.items() if why == changes.LISTED),
-        )
-        steps, feed = Steps(self.train, self.setup.eval), self.data.at(self.state)
-        options = FitOptions(steps, schedule=schedule, feed=feed, stop_on_nan=False)
-        self._doubts |= self.data.doubts
-        fit = Fit(self._executor, options, self._sizers)
-        yield from (event for event in fit.run() if isinstance(event, events.Chunk))
-        if fit.status.error is not None or fit.status.signal:
-            raise fit.status.error or KeyboardInterrupt
-        if self.state.counts.step < last:
-            raise self.data.ran_dry(self.state)
+        fit = Fit(self._executor, self._options_to(last), self._sizers)
+        return (event for event in self._events_of(fit) if isinstance(event, events.Chunk))
 
     def trial(self, lr_scale: float, last: int) -> list[events.Chunk]:
         """The steps up to `last` at another rate. Afterwards the replay is where it was."""
@@ -228,6 +215,26 @@ class Replay:
             self._go_back_to(held)
             self._doubts = doubts
 
+    def _options_to(self, last: int) -> FitOptions:
+        stretch, skips = self._entered, self._history.skips
+        schedule = Schedule(
+            last,
+            steps_per_epoch=stretch.steps_per_epoch if stretch else None,
+            eval_every=stretch.eval_every if stretch else None,
+            skipped=tuple(k for k, why in skips.items() if why == changes.LISTED),
+            ends_a_fit=False,
+        )
+        steps, feed = Steps(self.train, self.setup.eval), self.data.at(self.state)
+        self._doubts |= self.data.doubts
+        return FitOptions(steps, schedule=schedule, feed=feed, stop_on_nan=False)
+
+    def _events_of(self, fit: Fit) -> Iterator[events.Event]:
+        yield from fit.run()
+        if fit.status.error is not None or fit.status.signal:
+            raise fit.status.error or KeyboardInterrupt
+        if not fit.options.schedule.is_met(self.state.counts):
+            raise self.data.ran_dry(self.state)
+
     def _go_back_to(self, held: Held) -> None:
         self._held, self._is_parked = held, True
         held.give_to(self._live)
@@ -239,27 +246,27 @@ class Replay:
     def _say(self, step: int, last: int, expected: float | None = None) -> None:
         self.past.progress.say(f"replaying: step {step:,} of {last:,}", expected=expected)
 
-    def _start(self, step: int) -> None:
-        at = self.state.counts.step if self._executor and self.state.counts.step <= step else -1
-        misfit = False
+    def _start(self, step: int, *, afresh: bool = False) -> None:
+        is_on_the_way = not afresh and self._executor and self.state.counts.step <= step
+        at, misfit = self.state.counts.step if is_on_the_way else -1, False
         for start in (one for one in self.past.starts if at < one.step <= step):
-            stretch = self._history.stretch_after(start.step)
-            graph = self._setup_of(stretch).graph
-            if self._executor is not None:
-                self.park()
             try:
-                state = start.read(TrainState(graph, list(graph.structs), None))
+                return self._start_from(start, self._history.stretch_after(start.step))
             except (MismatchError, OSError) as error:
                 misfit |= isinstance(error, MismatchError)
-                continue
-            self._first, self._parted, self._doubts, self._other_state = start.step, [], {}, None
-            self._is_unconfirmed = self._is_unrecorded = False
-            self._may_be_rounding = True
-            self._take(state, stretch)
-            self._entered = stretch if start.has_begun else None
-            return
         if at < 0:
             raise self._lacks_functions(step) if misfit else self._lacks_a_state(step)
+
+    def _start_from(self, start: Start, stretch: Stretch | None) -> None:
+        graph = self._setup_of(stretch).graph
+        if self._executor is not None:
+            self.park()
+        state = start.read(TrainState(graph, list(graph.structs), None))
+        self._first, self._parted, self._doubts, self._other_state = start.step, [], {}, None
+        self._is_unconfirmed = self._is_unrecorded = False
+        self._may_be_rounding = True
+        self._take(state, stretch)
+        self._entered = stretch if start.has_begun else None
 
     def _enter(self) -> None:
         """Make the changes that the run made after the current step, as far as they are known."""
@@ -372,13 +379,9 @@ class Replay:
 
 
 def most_exact(past: Past, data: Rereader, work: Callable[[Replay], T]) -> tuple[Replay, T]:
-    """Another process's steps are tried with the functions that the Trainer was built with, and
-    then with those that it has now."""
-    journal, outcomes, errors = past.journal, [], []
-    stretches = past.history.stretches
-    unknown = not stretches or any(one.id not in journal.setups for one in stretches)
-    guesses = dict.fromkeys([journal.built_with, journal.setup()][: 1 + unknown])
-    for guess in guesses:
+    """The work's outcome under the first guess that is faithful, or else under the first."""
+    outcomes, errors = [], []
+    for guess in past.guesses():
         try:
             outcomes.append((replay := Replay(past, data, guess), work(replay)))
         except UnreachableError as error:

@@ -82,6 +82,8 @@ def _copy(
     with reader.pinned():
         parent = {"name": run.name, "id": run.id, "step": step, "own": reader.keys(records.SCALAR)}
         aside.inherit(parent, reader.since(Cursor(), records.OF_A_HISTORY))
+    if (examples := writer.folder.read(manifest.EXAMPLES_FILE)) is not None:
+        aside.folder.write(manifest.EXAMPLES_FILE, examples)
     aside.release(aside.status)
     aside.publish()
     aside.folder.sync("data")

@@ -7,6 +7,7 @@ from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.step import scaling
+from nbtrain.engine.step.probes import ROW_LOSSES
 from nbtrain.engine.step.steps import Step
 from nbtrain.fit.callbacks import Builtin, Callback, Outline
 from nbtrain.fit.options import FitOptions
@@ -28,7 +29,8 @@ def preflight(
         if (spec := feed.spec()) is None:
             return None
         program = executor.programs.trace(step, spec)
-        return [*program.means, *(k for k, one in program.tensors.items() if one.reduce == "each")]
+        each = (k for k, one in program.tensors.items() if one.reduce == "each" and k != ROW_LOSSES)
+        return [*program.means, *each]
 
     with handle.failing_early():
         _take_column_orders(executor.live, options.feed, options.first_columns)

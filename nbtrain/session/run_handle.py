@@ -18,10 +18,12 @@ from nbtrain.engine.data.position import TrainingFeeds
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
+from nbtrain.engine.row_losses import RowLosses
 from nbtrain.events import Evaluation
 from nbtrain.fit.recorder import Store
 from nbtrain.session import abandoning
 from nbtrain.session.resume import Resumable, RunSpec
+from nbtrain.session.row_book import RowBook
 from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format import manifest as manifests
 from nbtrain.tracking.format.manifest import Manifest
@@ -43,6 +45,7 @@ class RunHandle:
     """
 
     checkpoints: CheckpointManager  # once it is open
+    rows: RowBook
 
     def __init__(
         self, live: LiveState, spec: RunSpec, settings: Settings, resumable: Resumable | None
@@ -164,6 +167,7 @@ class RunHandle:
         if only_if_finite:
             self.check_finite("they are not saved")
         self.take_up()
+        self.publish_rows()
         return self.checkpoints.save_now(self._live.value, in_a_fit=in_a_fit)
 
     def check_finite(self, consequence: str) -> None:
@@ -187,6 +191,19 @@ class RunHandle:
         if isinstance(self.writer, FolderWriter):
             abandoning.remember(self.writer)
         self._rewind(lasting=(changes.CONFIG, *changes.FUNCTIONS))
+        self.publish_rows()
+
+    def publish_rows(self) -> None:
+        if self._live.value.row_losses is not None:
+            self.rows.publish(self.writer, self.row_losses())
+
+    def row_losses(self) -> RowLosses | None:
+        return self.rows.fullest(self._live.value.row_losses, self._live.value.counts.step)
+
+    def examples(self) -> dict[str, Any] | None:
+        """What `Run.examples` shows: during a fit, more than the run's file has yet."""
+        own, source = self._live.value.row_losses, self.open()
+        return own.arrays() if own and self.writer.status == "running" else source.examples()
 
     def log(self, values: Mapping[str, Any], step: int | None) -> None:
         step = self._live.value.counts.step if step is None else step_number(step)
@@ -323,6 +340,7 @@ class RunHandle:
         if self._source is None:
             self._source, self._revisions = source, [[source.known.id, source.known.revision]]
             self.checkpoints = CheckpointManager(source.folder, self.settings)
+            self.rows = RowBook(source)
 
     def _write_through(self, writer: FolderWriter) -> None:
         source = self.open()

@@ -10,6 +10,7 @@ from nbtrain.engine import hosts
 from nbtrain.engine.execute.clock import COMPILING, PAUSED
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.program import ChunkProgram
+from nbtrain.engine.row_losses import RowLosses
 from nbtrain.engine.state import Change
 from nbtrain.engine.step.steps import CustomStep
 from nbtrain.fit.callbacks import Callback
@@ -78,6 +79,8 @@ class RunHooks(Hooks):
         self._is_held = True
         handle.begin(options.saving)
         handle.writer.set_fields(last_fit=options.stored)
+        if options.steps.train.watches_rows and (data := options.feed.arrays) is not None:
+            self._live.update(row_losses=handle.rows.begin(handle.row_losses(), data))
         self._journal.begin_fit(options)
         self._recipes.begin_fit()
         if not (adapter := self._live.adapter).is_immutable:
@@ -94,6 +97,8 @@ class RunHooks(Hooks):
             with self._executor.clock.spending("saving"):
                 handle.checkpoints.wait(together=not status.device_failed)
             self._recorder.note_times()
+            self._publish_rows()
+            handle.rows.summarize(handle.writer, self._watched_rows())
             if self.was_lost:
                 handle.writer.report(step=self.recorded_step)
         finally:
@@ -106,6 +111,8 @@ class RunHooks(Hooks):
             self.recorded_step = event.step
             self._journal.after_chunk(event, self._executor.trained)
             self._recipes.after_chunk(event.step)
+        elif isinstance(event, events.EpochEnd):
+            self.handle.rows.summarize(self.handle.writer, self._watched_rows(), if_due=True)
         self._recorder.record(event)
         if isinstance(event, events.Chunk) and event.step == event.num_steps:  # the first point
             self.draw(urgent=True)
@@ -154,6 +161,7 @@ class RunHooks(Hooks):
         self.phase("saving")
         self._journal.note_digest()
         with self._executor.clock.spending("saving"):
+            self._publish_rows()
             path = checkpoints.save(state, wait=self._options.waits_for_saves)
         self._live.update(best=checkpoints.kept_best(state))  # a better one may have failed to save
         self.phase(None)
@@ -195,3 +203,9 @@ class RunHooks(Hooks):
     def close_display(self) -> None:
         if self._display is not None:
             self._display.close()
+
+    def _watched_rows(self) -> RowLosses | None:
+        return self._live.value.row_losses if self._options.steps.train.watches_rows else None
+
+    def _publish_rows(self) -> None:
+        self.handle.rows.publish(self.handle.writer, self._watched_rows())

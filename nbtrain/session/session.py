@@ -86,7 +86,7 @@ class Session:
         """The runner for a fit, or None if there is nothing to do. A sweep gives its `display`, and
         as `halt` the share of the budget at which it prunes."""
         live, handle, before = self.live, self.handle, self.runner
-        self._end_previous_fit("fit")
+        self.end_previous_fit("fit")
         self.check()
         replay_cache.given_budget()
         if before and before.outcome == "finished":
@@ -120,6 +120,11 @@ class Session:
         self.runner = kind(fit, hooks, self.mailbox, args.callbacks)
         return self.runner
 
+    def end_previous_fit(self, action: str) -> None:
+        self.mailbox.check_may(action)
+        if self.runner is not None:
+            self.runner.give_way(action)
+
     def check(self) -> None:
         """Raise unless the devices can compute, and the run is still this session's."""
         self.live.mesh.check_runnable()
@@ -134,7 +139,7 @@ class Session:
         return self.mailbox.call("save", save)
 
     def restore(self, which: object) -> None:
-        self._end_previous_fit("restore")
+        self.end_previous_fit("restore")
         self.mailbox.call("restore", lambda: self.updater.restore(which))
 
     def update(self, update: Update) -> None:
@@ -212,10 +217,6 @@ class Session:
         steps = self.options.steps
         if isinstance(steps.train, TrainStep) and steps.train.microbatches != count:
             steps.train = dataclasses.replace(steps.train, microbatches=count)
-
-    def _end_previous_fit(self, action: str) -> None:
-        if self.runner is not None:
-            self.runner.give_way(action)
 
     def _retry_a_failed_save(self) -> None:
         if self.handle.save_is_overdue():

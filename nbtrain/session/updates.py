@@ -1,7 +1,7 @@
 """Changing a run in its course: its functions, its optimizer, its rate and its config."""
 
 import numbers
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbtrain._checks import notice, one_of
@@ -15,7 +15,7 @@ from nbtrain.engine.models.optimizer_state import Role
 from nbtrain.engine.models.optimizers import OptimizerError
 from nbtrain.engine.state import Latecomers, TrainState
 from nbtrain.engine.step import scaling
-from nbtrain.engine.step.steps import CustomStep, Steps, UserFunction
+from nbtrain.engine.step.steps import CustomStep, Steps
 from nbtrain.session.run_handle import RunHandle
 from nbtrain.tracking.format import changes
 from nbtrain.tracking.format.config import changed, merged, plain_config
@@ -59,7 +59,8 @@ class Updater:
         """All that can fail comes first, so that an error changes nothing."""
         live, handle = self._live, self._handle
         self.check(update)
-        config, steps = plain_config(update.config), self._new_steps(update)
+        config = plain_config(update.config)
+        steps = self._steps.with_functions(update.loss_fn, update.eval_fn)
         handle.check()
         live.pull()
         adapter = None
@@ -172,17 +173,6 @@ class Updater:
         is_number &= not isinstance(scale, bool)
         if scale is not None and not (is_number and 0 <= scale < MAX_LR_SCALE):
             raise ValueError(f"lr_scale must be a number from 0 to 1e38, not {scale!r:.60}.")
-
-    def _new_steps(self, update: Update) -> Steps:
-        train, eval = self._steps.train, self._steps.eval
-        if update.loss_fn is not None:
-            function = UserFunction(update.loss_fn, train.function.role, train.function.has_state)
-            eval = replace(eval, function=function) if eval.function is train.function else eval
-            train = replace(train, function=function)
-        if update.eval_fn is not None:
-            scoring = UserFunction(update.eval_fn, "eval_fn", train.function.has_state)
-            eval = replace(eval, function=scoring)
-        return Steps(train, eval)
 
     def _try_out(self, steps: Steps, adapter: ModelAdapter | None, *, in_a_fit: bool) -> None:
         """What cannot be traced is refused, and a fit goes on as it was. Between fits only the

@@ -232,7 +232,7 @@ def test_a_checkpoint_is_on_the_disk_before_an_older_one_goes(monkeypatch, goes_
 
 def test_an_interrupted_restore_changes_nothing(monkeypatch):
     monkeypatch.setattr(parking, "BULKY_BYTES", 0)
-    monkeypatch.setattr(parking, "_LARGE_LEAF_BYTES", 0)
+    monkeypatch.setattr(parking, "_LARGE_BYTES", 0)
     trainer, twin = (
         jobs.net_trainer(optimizer=optax.adam(0.1), fsdp=True, devices=2) for _ in "ab"
     )

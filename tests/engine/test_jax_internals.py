@@ -93,6 +93,19 @@ def test_the_rules_of_derivatives_have_their_names(function):
     assert set(jax_internals.DERIVATIVE_RULES[eqn.primitive.name]) <= eqn.params.keys()
 
 
+def test_a_rule_of_the_users_is_told_from_one_of_jax():
+    found = [equations(one) for one in (with_custom_vjp, jax.nn.relu)]
+    assert [any(map(jax_internals.has_own_rule, one)) for one in found] == [True, False]
+
+
+def test_a_jaxpr_can_be_cut_down_to_some_outputs():
+    closed = jax.make_jaxpr(lambda x, y: (jnp.sin(x), jnp.cos(y)))(1.0, 2.0)
+    needed, _, used = jax_internals.pruned(closed, [False, True])
+    assert ([eqn.primitive.name for eqn in needed.eqns], used) == (["cos"], [False, True])
+    alone = jax_internals.only(closed, 0)
+    assert jax.core.eval_jaxpr(alone.jaxpr, alone.consts, 0.0, 2.0) == [0]
+
+
 def test_the_unexported_classes_have_their_names():
     found = equations(lambda x: jax.device_put(jax.jit(jnp.sin)(x)))
     values = jax.tree.leaves([list(eqn.params.values()) for eqn in found])

@@ -33,7 +33,9 @@ from tests.support import files
 def live_state(model, optimizer, devices=1, seed=0):
     mesh = MeshConfig(jobs.mesh(devices), False)
     return LiveState(
-        NnxAdapter(model, make_optimizer(model, optimizer, nnx.Param, mesh)), mesh, seed
+        NnxAdapter(model, make_optimizer(model, optimizer, nnx.Param, mesh, is_wide=False)),
+        mesh,
+        seed,
     )
 
 
@@ -59,7 +61,7 @@ def test_a_checkpoint_is_read_into_a_state_and_advanced_to_the_recorded_bits(tmp
 
     live = live_state(jobs.Net(noisy=True, seed=1), jobs.sgd(), devices=2, seed=7)
     stored = metadata.loads((path / metadata.FILE).read_bytes(), path)
-    live.assign(contents.read_state(path, stored, like=live.value))
+    live.assign(contents.read_state(path, stored, like=live.value), {})
     replayed = jobs.Log(loop_over(live, loss_fn, data, 12).run())
     live.push()
 

@@ -243,6 +243,7 @@ def test_without_saving_no_state_outlives_the_process():
 
 def test_a_large_model_uses_its_checkpoints_or_the_weights_that_it_is_given(monkeypatch):
     monkeypatch.setattr(kept_states, "MAX_BYTES", 0)
+    monkeypatch.setenv("NBTRAIN_REPLAY_GB", "0")
     trainer, data = jobs.counter_trainer(name="job"), jobs.numbered(20)
     trainer.fit(data, steps=4)
     for saves in True, False:

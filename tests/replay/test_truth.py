@@ -259,7 +259,7 @@ def test_the_update_norm_is_how_far_narrow_weights_have_moved():
 
     # In a large array, XLA takes the difference before it rounds the new weights.
     model = {"w": jax.random.normal(jax.random.key(0), (4, 16384), jnp.bfloat16)}
-    trainer = line_trainer(optax.adam(1e-5), loss_fn, model, watch="layers")
+    trainer = line_trainer(optax.adam(1e-5), loss_fn, model, watch="layers", master_weights=False)
     run = trainer.fit(DATA, steps=1)
     moved = np.linalg.norm(np.float32(trainer.model["w"]) - np.float32(model["w"]))
     assert trainer.explain(1).layers["update_norm"]["w"] == pytest.approx(moved, rel=1e-4)

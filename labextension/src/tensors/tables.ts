@@ -4,10 +4,11 @@ import { button, h, set } from "../dom";
 import { exact, number, whole } from "../format";
 import type { Picture } from "../snapshot";
 
-/** Null is a missing value. */
-type Cell = string | number | null;
+/** Null is a missing value. See nbtrain/views/model/table_pictures.py. */
+type Cell = string | number | null | { image: string; caption?: string; title?: string };
 
 const FIRST_ROWS = 300;
+const NUMBER = /^(-?inf|nan)$/;
 const collator = new Intl.Collator([], { numeric: true });
 
 export class TableViewer {
@@ -25,7 +26,7 @@ export class TableViewer {
     if (column >= 0 && column < head.length)
       rows.sort((a, b) => order(a[column]!, b[column]!, sign));
     const isText = head.map((_, i) =>
-      rows.some((row) => typeof row[i] === "string" && !/^-?inf$/.test(row[i])),
+      rows.some((row) => isPicture(row[i]) || (typeof row[i] === "string" && !NUMBER.test(row[i]))),
     );
     const heads = head.map((label, i) => {
       const arrow = i === column ? (sign > 0 ? " ▲" : " ▼") : "";
@@ -35,12 +36,15 @@ export class TableViewer {
       );
       return arrow ? set(cell, { "aria-sort": sign > 0 ? "ascending" : "descending" }) : cell;
     });
-    const cell = (value: Cell, i: number) =>
-      typeof value === "number"
-        ? set(h("td", Number.isInteger(value) ? `${value}` : number(value)), {
-            title: exact(value),
-          })
-        : h(isText[i] ? "td.label" : "td", value ?? "–");
+    const cell = (value: Cell, i: number) => {
+      if (isPicture(value)) {
+        const { image, caption = "", title = caption } = value;
+        return h("td.label", set(h("img"), { src: image, alt: title, title }), caption);
+      }
+      if (typeof value !== "number") return h(isText[i] ? "td.label" : "td", value ?? "–");
+      const text = Number.isInteger(value) ? `${value}` : number(value);
+      return set(h("td", text), { title: exact(value) });
+    };
     const body = rows.slice(0, this.limit).map((row) => h("tr", ...row.map(cell)));
     this.scroll.replaceChildren(h("table", h("thead", h("tr", ...heads)), h("tbody", ...body)));
     const more = button(`Show all ${whole(rows.length)} rows`, () => {
@@ -57,6 +61,10 @@ export class TableViewer {
     this.update(this.picture);
     this.node.querySelectorAll<HTMLElement>("th button")[column]?.focus();
   }
+}
+
+function isPicture(cell: Cell | undefined) {
+  return typeof cell === "object" && cell !== null;
 }
 
 /** Missing values come last either way. */

@@ -13,6 +13,7 @@ import numpy as np
 
 from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.state import Change, MetricAccumulator
+from nbtrain.engine.step.probes import ROW_LOSSES
 
 
 @dataclass(slots=True)
@@ -141,7 +142,7 @@ def _each(dispatches: Sequence[Dispatch]) -> dict[str, np.ndarray]:
     """The "each" tensors by step. Where their shapes differ, as an array of arrays."""
     found = {}
     for name, tensor in dispatches[0].program.tensors.items():
-        if tensor.reduce != "each":
+        if tensor.reduce != "each" or name == ROW_LOSSES:
             continue
         parts = [one.tensors.get(name, np.zeros((one.count, 0))) for one in dispatches]
         if len({part.shape[1:] for part in parts}) == 1:

@@ -225,6 +225,22 @@ def reduce(name: str, value: Any, rows: Rows) -> Mean | Tensor:
     return Mean(rows.sums(wide(values)), None, tuple(count * per_row for count in rows.counts()))
 
 
+def row_sums(value: Any, rows: Rows) -> tuple[jax.Array, jax.Array]:
+    """The sum and the weight of each row, for a metric with one or more values for each."""
+    values = wide(value.values if isinstance(value, Weighted) else value)
+    pair = values, jnp.ones_like(values)
+    if isinstance(value, Weighted):
+        pair = _products(values, value.weights)
+    return pair[0].reshape(rows.total, -1).sum(1), pair[1].reshape(rows.total, -1).sum(1)
+
+
+def _products(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The values times their weights, and those in the same shape."""
+    weights = jnp.expand_dims(weights, tuple(range(weights.ndim, values.ndim)))
+    weights = jax.lax.stop_gradient(jnp.broadcast_to(weights.astype(values.dtype), values.shape))
+    return jnp.where(weights != 0, values, 0) * weights, weights  # padding may hold NaN
+
+
 def _weighted(name: str, values: jax.Array, weights: jax.Array, rows: Rows) -> Mean:
     pairs = zip(weights.shape, values.shape, strict=False)
     if weights.ndim > values.ndim or any(size not in (1, wanted) for size, wanted in pairs):
@@ -232,9 +248,7 @@ def _weighted(name: str, values: jax.Array, weights: jax.Array, rows: Rows) -> M
             f"{name!r} has weights of shape {weights.shape}, which are not the leading axes of "
             f"its values, {values.shape}. Give one weight per row, or one per value."
         )
-    weights = jnp.expand_dims(weights, tuple(range(weights.ndim, values.ndim)))
-    weights = jax.lax.stop_gradient(jnp.broadcast_to(weights.astype(values.dtype), values.shape))
-    products = jnp.where(weights != 0, values, 0) * weights  # padding may hold NaN
+    products, weights = _products(values, weights)
     return Mean(rows.sums(products), rows.sums(weights)) if values.ndim else Mean(products, weights)
 
 

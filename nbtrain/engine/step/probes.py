@@ -6,9 +6,21 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from nbtrain.engine.models.adapter import ModelGraph, short
-from nbtrain.engine.step.metrics import Measures, Rows, Tensor, as_stored, reduce, wide
+from nbtrain.engine.step.metrics import (
+    Measures,
+    Rows,
+    Tensor,
+    Values,
+    Weighted,
+    as_stored,
+    divide,
+    reduce,
+    row_sums,
+    wide,
+)
 
 LAYERS = "layers/norms"
+ROW_LOSSES = "\0rows"  # a tensor that no event has: it goes into the state's `row_losses`
 
 
 class Observed(NamedTuple):
@@ -51,6 +63,21 @@ def layers(seen: Observed) -> dict[str, Any]:
     return {LAYERS: Tensor(jnp.stack([*norms.values()]), "each", labels=labels)} if norms else {}
 
 
+def row_losses(values: Values, rows: Rows, is_loss: Callable[[str], bool]) -> dict[str, Tensor]:
+    """`[rows, 1]`: each row's loss. Under `Weighted` a second column has the row's weight."""
+    names = sorted(filter(is_loss, values), key=lambda name: name != "loss")
+    for value in (values[name] for name in names):
+        is_weighted = isinstance(value, Weighted)
+        if not isinstance(value, Tensor) and (value.values if is_weighted else value).ndim:
+            total, weight = row_sums(value, rows)
+            columns = [divide(total, weight), weight][: 1 + is_weighted]
+            return {ROW_LOSSES: Tensor(jnp.stack(columns, 1).astype(jnp.float32), "each")}
+    raise ValueError(
+        'watch="examples" needs a loss for each row, and the function returns one for the whole '
+        "batch. Leave its last .mean() out: nbtrain takes the mean."
+    )
+
+
 def hyperparams(seen: Observed) -> dict[str, Any]:
     """The learning rate and scheduled values that `optax.inject_hyperparams` has just used."""
     found = [
@@ -74,3 +101,4 @@ def loss_scale(seen: Observed) -> dict[str, Any]:
 
 
 WATCHED: dict[str, Probe] = {"grad_norm": grad_norm, "layers": layers}
+WATCHES = (*WATCHED, "weights", "examples")

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -111,6 +111,7 @@ class Step:
     function: UserFunction
     _: KW_ONLY
     extra_probes: tuple[probes.Probe, ...] = ()
+    watches_rows: bool = False
     # It looks at each microbatch, and returns tensors with an entry for each of its rows.
     example_probe: Callable[["Step", ModelGraph, Rows, list[Any], StepInput], Any] | None = None
     # By their inputs' types. Only the copy of a step that one program traces has any.
@@ -122,7 +123,26 @@ class Step:
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
     ) -> tuple[Changes, Measures]:
         changes, values = self.values(graph, leaves, given)
-        return changes, measure(values, rows)
+        return changes, self.measures(values, rows)
+
+    def watching(self, watch: Collection[str]) -> "Step":
+        """The training step that also does what these names in `watch=` ask of one."""
+        if "grad_norm" in watch and not self.needs_loss:
+            raise ValueError(
+                'With from_step the gradient is yours, so watch="grad_norm" does not apply. Return '
+                "it from step_fn."
+            )
+        extra = tuple(x for k, x in probes.WATCHED.items() if k in watch or x in self.extra_probes)
+        wanted = extra, self.watches_rows or "examples" in watch
+        if wanted == (self.extra_probes, self.watches_rows):
+            return self
+        return replace(self, extra_probes=wanted[0], watches_rows=wanted[1])
+
+    def measures(self, values: Values, rows: Rows) -> Measures:
+        found = measure(values, rows)
+        if self.watches_rows:
+            found.update(probes.row_losses(values, rows, self.is_loss))
+        return found
 
     def values(
         self, graph: ModelGraph, leaves: list[Any], given: StepInput
@@ -168,6 +188,19 @@ class Steps:
     train: Step
     eval: Step
 
+    def with_functions(self, loss_fn: Any, eval_fn: Any) -> "Steps":
+        """The steps with those that are given. Evaluation follows `loss_fn`, if it has done."""
+        train, eval = self.train, self.eval
+        if loss_fn is not None:
+            function = UserFunction(loss_fn, train.function.role, train.function.has_state)
+            eval = replace(eval, function=function) if eval.function is train.function else eval
+            train = replace(train, function=function)
+        if eval_fn is not None:
+            eval = replace(
+                eval, function=UserFunction(eval_fn, "eval_fn", train.function.has_state)
+            )
+        return Steps(train, eval)
+
 
 class EvalStep(Step):
     """Evaluates, and changes nothing."""
@@ -207,7 +240,8 @@ class CustomStep(Step):
     ) -> tuple[Changes, Measures]:
         given = given.of_a_part(given.batch, 0)
         changes, values = self.forward(graph, leaves, given).traced(leaves, given)
-        changes, measures = precision.with_shadows(graph, leaves, changes), measure(values, rows)
+        changes = precision.with_shadows(graph, leaves, changes)
+        measures = self.measures(values, rows)
         if self.example_probe:
             measures.update(self.example_probe(self, graph, rows, leaves, given))
         seen = probes.Observed(graph, leaves, replaced(leaves, changes))
@@ -275,7 +309,7 @@ class TrainStep(Step):
                 now = replaced(leaves, dict(zip(graph.differentiated, params, strict=True)))
                 with jax.named_scope("loss"):
                     changes, values = function(now, microbatch)
-                loss = loss_of(measures := measure(values, rows))
+                loss = loss_of(measures := self.measures(values, rows))
                 total = loss.pooled()[0] if split else loss.value()
                 return total if scale is None else total * scale, (changes, measures)
 

@@ -45,6 +45,13 @@ def forward_at(step: Step, live: LiveState, spec: BatchSpec, stored: dict[str, A
         return step.forward(state.graph, state.graph.structs, given.of_a_part(batch, 0))
 
 
+def objective_of(step: Step, live: LiveState, forward: Forward) -> dict[str, str]:
+    """The recipe's `objective`, and its `constants` if it closes over arrays."""
+    text, arrays = forward.objective(live.value.graph.names, of_the_loss=step.needs_loss)
+    constants = {"constants": digests.of_all(sorted(map(_digest_of, arrays)))} if arrays else {}
+    return {"objective": text} | constants
+
+
 def of_the_step(
     step: Step, live: LiveState, forward: Forward, program: ChunkProgram | None = None
 ) -> Recipe:
@@ -65,9 +72,7 @@ def of_the_step(
     values |= _limited({k + "'" * (k in values or k == "model.init"): x for k, x in model.items()})
     numbers = list(code.numbers.items())[:_MAX_OTHER_KEYS]
     values |= {f"globals.{name}"[:_MAX_KEY_LENGTH]: number for name, number in numbers}
-    values["objective"], arrays = forward.objective(graph.names, of_the_loss=step.needs_loss)
-    if arrays:
-        values["constants"] = digests.of_all(sorted(map(_digest_of, arrays)))
+    values |= objective_of(step, live, forward)
     if has_own_update and program is not None:
         values["update"] = _update_of(program)
     others = dict(list(code.others.items())[:_MAX_OTHER_KEYS])

@@ -18,7 +18,7 @@ class Mailbox:
     its own stack, with its own output, while the fit stands still."""
 
     def __init__(self) -> None:
-        self.in_a_fit = False
+        self.in_a_fit = self.in_a_backfill = False
         self.fits_thread = 0  # the one that runs the fit, or reads its loader
         self._changed = threading.Condition()
         self._orders: deque[Order] = deque()
@@ -46,6 +46,7 @@ class Mailbox:
 
     def call(self, action: str, function: Callable[[], T]) -> T:
         """Call `function` while the state stands still at a whole step."""
+        self.check_may(action)
         own, ticket = threading.get_ident(), object()
         if own == self._holder or (self.is_fits_thread and self._at_an_event):
             return function()
@@ -69,6 +70,13 @@ class Mailbox:
                 self._holder = 0 if self._holder == own else self._holder
                 self._callers.remove(ticket)
                 self._changed.notify_all()
+
+    def check_may(self, action: str) -> None:
+        if self.in_a_backfill:
+            raise RuntimeError(
+                f"Cannot {action} during a backfill, whose callbacks only read. To change the run "
+                "from some step on, fork it there."
+            )
 
     def post(self, order: Order) -> None:
         self._orders.append(order)

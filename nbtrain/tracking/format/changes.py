@@ -14,7 +14,7 @@ from nbtrain.tracking.format.recipe import PREFIX
 
 CONFIG = "config."
 FUNCTIONS = ("optimizer", "trainable", "loss_fn", "eval_fn")
-FORK, SKIP = "fork", "skip"
+FORK, SKIP, BACKFILL = "fork", "skip", "backfill"
 LISTED, NON_FINITE, OVERFLOW = "listed", "non-finite", "overflow"  # why a step was skipped
 
 
@@ -62,3 +62,33 @@ def listed(texts: dict[int, str]) -> list[Change]:
 
 def skips(notes: dict[int, str]) -> list[Change]:
     return [Change(step, SKIP, str(why)) for step, why in notes.items()]
+
+
+class Backfilled(NamedTuple):
+    """A backfill's note. It has added these `keys`, and has missed no step up to `done`. The same
+    call goes on from the state after step `again_from`, which with `has_sums` is one at which the
+    summed tensors start anew."""
+
+    keys: list[str]
+    done: int = 0
+    again_from: int = 0
+    has_sums: bool = False
+    is_finished: bool = False
+
+    def dumps(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def loads(cls, text: Any) -> "Backfilled":
+        try:
+            own = json.loads(text)
+            steps, flags = (own["done"], own["again_from"]), (own["has_sums"], own["is_finished"])
+            return cls(list(map(str, own["keys"])), *map(int, steps), *map(bool, flags))  # type: ignore[arg-type]
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            return cls([])
+
+
+def backfill(notes: dict[int, str]) -> list[Change]:
+    """The row for one backfill's notes, at the last step that it has reached."""
+    keys = dict.fromkeys(key for text in notes.values() for key in Backfilled.loads(text).keys)
+    return [Change(max(notes), BACKFILL, ", ".join(keys))] if keys else []

@@ -1,5 +1,6 @@
 """Logged tables. Each is some Arrow streams, which docs/run-format.md specifies."""
 
+import base64
 import contextlib
 import io
 import json
@@ -10,7 +11,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from nbtrain._checks import MAX_TENSOR_BYTES
+from nbtrain.tracking.format import records
+from nbtrain.tracking.format.images import Image, is_picture
+
 _ABOUT = b"nbtrain"
+_IMAGE = "\0image"  # the one key of the JSON object that stands for an Image
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
@@ -21,6 +27,7 @@ def encode(value: Any) -> np.ndarray:
         value = pd.Series(value.tolist() if isinstance(value, np.ndarray) else value, dtype=object)
     frame = pd.DataFrame(value.to_pandas() if hasattr(type(value), "to_pandas") else value)
     columns = [frame.iloc[:, i] for i in range(frame.shape[1])]
+    _check_pictures(columns)
     sink = io.BytesIO()
     _write(sink, frame.columns, [], is_list)
     _write(sink, frame.index, columns, is_list)
@@ -85,7 +92,8 @@ def _read(source: Any) -> tuple[pd.Index, pd.DataFrame, bool]:
     for name in about["objects"]:
         frame[name] = frame[name].astype(object)
     for name in about["json"]:
-        frame[name] = pd.Series(list(map(json.loads, frame[name])), dtype=object)
+        cells = map(json.JSONDecoder(object_hook=_image_or_dict).decode, frame[name])
+        frame[name] = pd.Series(list(cells), dtype=object)
     for name, ordered in about["ordered"].items():
         frame[name] = pd.Categorical.from_codes(frame[name], _read(source)[0], ordered)
     names = [tuple(name) if isinstance(name, list) else name for name in about["levels"]]
@@ -99,7 +107,7 @@ def _needs_json(column: pd.Series) -> bool:
     gives all dicts the same keys."""
     if column.dtype == object:
         kinds = set(map(type, column))
-        if kinds != {str} and kinds & {str, int, float, bool, list, tuple, dict}:
+        if kinds != {str} and kinds & {str, int, float, bool, list, tuple, dict, Image}:
             return True
     with contextlib.suppress(*_ARROW_ERRORS):
         pa.Table.from_pandas(column.to_frame("x"), preserve_index=False).to_pandas()
@@ -118,6 +126,31 @@ def _cells(column: pd.Series) -> list[Any]:
     return list(map(keyed, column.tolist()))
 
 
+def _check_pictures(columns: list[pd.Series]) -> None:
+    """Refuse too many before they are encoded, which takes long."""
+    cells = (x for one in columns if one.dtype == object for x in one if isinstance(x, Image))
+    if (size := sum(getattr(x.array, "nbytes", 0) for x in cells) * 4 / 3) > MAX_TENSOR_BYTES:
+        raise ValueError(
+            f"The table's pictures take {size / 2**20:,.0f} MiB, and the limit for one value is "
+            f"{MAX_TENSOR_BYTES // 2**20} MiB. Log its first rows, as in table.head(100)."
+        )
+
+
+def _image_or_dict(cell: dict[str, Any]) -> Any:
+    if cell.keys() != {_IMAGE}:
+        return cell
+    fields = cell[_IMAGE]
+    array = np.frombuffer(base64.b64decode(fields["bytes"]), records.dtype_named(fields["dtype"]))
+    return Image(array.reshape(fields["shape"]), caption=fields["caption"], range=fields["range"])
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, Image) or is_picture(value):
+        image = value if isinstance(value, Image) else Image(value)
+        array = np.asarray(image.array)
+        array = array if records.storable(array.dtype) else array.astype(np.float64)
+        fields = {"dtype": array.dtype.name, "shape": array.shape}
+        fields |= {"bytes": base64.b64encode(array.tobytes()).decode()}
+        return {_IMAGE: fields | {"caption": image.caption, "range": image.range}}
     listed = value.tolist() if hasattr(value, "tolist") else value
     return str(value) if type(listed) is type(value) else listed

@@ -1,8 +1,11 @@
 """Arrays that are meant to be seen as pictures."""
 
+import base64
 import colorsys
 import io
 import math
+import numbers
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -15,8 +18,10 @@ _INDIRECT_MODES = ("P", "PA", "LA", "CMYK", "YCbCr", "HSV")  # Pillow's, whose n
 _MAX_CAPTION = 2000
 _CLASSES, _UNLABELLED = 32, 255
 
+Limits = tuple[float, float] | None
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Image:
     """Marks an array as a picture, for `run.log`. `run.tensor` gives back the array itself.
 
@@ -24,7 +29,8 @@ class Image:
     these, which is shown as a grid. Floats from 0 to 1 and integers from 0 to 255 are shown as
     they are; any other range is stretched. One channel of small integers is a class mask, and
     each class gets a colour. A matplotlib figure or a Pillow image may stand for the array.
-    `caption` stands below the picture.
+    `caption` stands below the picture; a batch may have one for each. `range`, such as `(-1, 1)`,
+    gives the values of black and of white. An `Image` may also be a cell of a logged table.
 
     >>> Image(np.zeros((8, 28, 28))).array.shape
     (8, 28, 28)
@@ -32,15 +38,11 @@ class Image:
 
     array: Any
     _: KW_ONLY
-    caption: str | None = None
+    caption: str | Sequence[str] | None = None
+    range: Limits = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "array", _as_array(self.array))
-        if not isinstance(self.caption, str | None) or len(self.caption or "") > _MAX_CAPTION:
-            raise ValueError(
-                f"caption must be a string of at most {_MAX_CAPTION:,} characters, not "
-                f"{self.caption!r:.60}. For a batch, join the names into one."
-            )
+        vars(self).update(array=_as_array(self.array), range=_checked_range(self.range))
         shape = tuple(np.shape(self.array))
         batch = len(shape) == 4 and (shape[1] in _CHANNELS or shape[3] in _CHANNELS)
         if 0 in shape or not (len(shape) in (2, 3) or batch):
@@ -48,11 +50,53 @@ class Image:
                 f"Image got the shape {shape}. It takes [H, W], [H, W, C] or [C, H, W] with 1, 3 "
                 "or 4 channels, or a batch of these. Log other arrays without Image."
             )
+        given = getattr(self.caption, "tolist", lambda: self.caption)()
+        if isinstance(given, list | tuple):
+            vars(self).update(caption=(given := tuple(map(str, given))))
+            if len(given) != (count := len(_as_batch(np.asarray(self.array)))):
+                raise ValueError(
+                    f"Image got {len(given)} captions for the shape {shape}, which is read as "
+                    f"{count} picture{'s' * (count > 1)}. Give one for each, or one string."
+                )
+        if not isinstance(given, str | tuple | None) or len(self._caption()) > _MAX_CAPTION:
+            raise ValueError(
+                f"caption must be a string, or a list with one for each picture, of at most "
+                f"{_MAX_CAPTION:,} characters in all, not {given!r:.60}."
+            )
+
+    def __repr__(self) -> str:
+        return f"<Image {' × '.join(map(str, np.shape(self.array)))}>"
+
+    @classmethod
+    def _each(cls, pictures: Any) -> np.ndarray:
+        """An object array with an Image of each, for pictures whose shape is known to be fine."""
+        found = np.fromiter((object.__new__(cls) for _ in pictures), object, len(pictures))
+        for image, array in zip(found, pictures, strict=True):
+            object.__setattr__(image, "array", array)
+        return found
+
+    def _caption(self) -> str:
+        """The caption as one text. Several stand as their pictures do, a line for each row."""
+        if not isinstance(self.caption, tuple):
+            return str(self.caption or "")
+        width = _grid_width(len(self.caption))
+        starts = range(0, len(self.caption), width)
+        return "\n".join(" | ".join(self.caption[i : i + width]) for i in starts)
 
 
-def reading(array: np.ndarray) -> str:
+def _checked_range(given: Any) -> Limits:
+    match given:
+        case None:
+            return None
+        case [numbers.Real() as low, numbers.Real() as high]:
+            if 0 < float(high) - float(low) < math.inf:
+                return float(low), float(high)
+    raise ValueError(f"range must be a low and a high number, such as (-1, 1), not {given!r:.60}.")
+
+
+def reading(array: np.ndarray, limits: Limits = None) -> str:
     """How an `Image`'s array is shown, where its shape or its values allow several ways."""
-    if is_mask(array):
+    if limits is None and is_mask(array):
         return "each class has a colour"
     channels_first = array.ndim == 3 and array.shape[2] not in _CHANNELS
     if channels_first and (channels := _as_batch(array).shape[3]) > 1:
@@ -104,25 +148,29 @@ def is_mask(array: np.ndarray) -> bool:
     return bool(1 < array.max(where=array != _UNLABELLED, initial=0) < _CLASSES)
 
 
-def pixels(array: np.ndarray) -> np.ndarray:
+def pixels(array: np.ndarray, limits: Limits = None) -> np.ndarray:
     """An `Image`'s array as one uint8 picture, `[H, W, C]`."""
-    mask, array = is_mask(array), _as_batch(array)
+    mask, array = limits is None and is_mask(array), _as_batch(array)
     if mask:
         array = _class_colours()[np.where(array < 0, _UNLABELLED, array)[..., 0]]
-    elif array.dtype != np.uint8 or array.max() == 1:
-        white = 255 if array.dtype.kind in "iu" and array.max() > 1 else 1
-        array = np.nan_to_num(np.real(array).astype(np.float64), posinf=white, neginf=0)
-        low, high = array.min(), array.max()
-        if low >= 0 and high <= white:
-            low, high = 0, white
-        array = np.rint((array - low) / ((high - low) or 1) * 255).astype(np.uint8)
+    elif limits or array.dtype != np.uint8 or array.max() == 1:
+        usual = 0, 255 if array.dtype.kind in "iu" and array.max() > 1 else 1
+        low, high = limits or usual
+        array = np.nan_to_num(np.real(array).astype(np.float64), nan=low, posinf=high, neginf=low)
+        if limits is None and not low <= array.min() <= array.max() <= high:
+            low, high = array.min(), array.max()
+        array = np.rint((array.clip(low, high) - low) / ((high - low) or 1) * 255).astype(np.uint8)
     count, height, width, channels = array.shape
     if count == 1:
         return np.asarray(array[0])
-    columns = count if count <= 8 else math.ceil(math.sqrt(2 * count))
+    columns = _grid_width(count)
     cells = np.pad(array, ((0, -count % columns), (0, 1), (0, 1), (0, 0)), constant_values=128)
     grid = cells.reshape(-1, columns, height + 1, width + 1, channels).transpose(0, 2, 1, 3, 4)
     return grid.reshape(-1, columns * (width + 1), channels)[:-1, :-1]
+
+
+def _grid_width(count: int) -> int:
+    return count if count <= 8 else math.ceil(math.sqrt(2 * count))
 
 
 def _as_batch(array: np.ndarray) -> np.ndarray:
@@ -151,6 +199,14 @@ def png(picture: np.ndarray, longest_side: int | None = None) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "png")
     return buffer.getvalue()
+
+
+def data_uri(picture: np.ndarray, side: int = 1024, room: int = 48_000) -> str:
+    """A PNG with at most so many pixels a side, and with fewer if it needs over `room` bytes."""
+    side = min(side, max(picture.shape[:2]))
+    while len(data := png(picture, side)) > room:
+        side = int(side * 0.9 * (room / len(data)) ** 0.5)
+    return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 def histogram(values: np.ndarray, buckets: int = 30) -> np.ndarray:

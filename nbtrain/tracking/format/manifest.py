@@ -15,6 +15,7 @@ from typing import Any
 FILE = "run.json"
 STOP_FILE = "stop"  # beside it, asks the writer to end its fit
 TAGS_FILE = "nbtrain-tags.json"  # it may lie in another tool's folder too
+EXAMPLES_FILE = "nbtrain-examples.npz"
 PROFILES = "plugins/profile"  # where JAX's profiler writes, and XProf looks
 PARTS = "parts"  # of a save by several hosts to a store, while it is under way
 FORMAT = 2

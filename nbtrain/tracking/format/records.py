@@ -34,6 +34,7 @@ KINDS = (*OF_A_HISTORY, WRITE)
 CLOCK = "seconds"  # in fits
 UNSCHEDULED = "unscheduled"  # an evaluation that ran only because a fit ended
 ENDED = "ended"  # a fit ended here without a checkpoint, or a value was added after a crash
+FINISHED = "finished"  # a fit has met its budget here
 CHANGES = "changes"
 SKIPS = "skips"
 JOURNAL = "journal"
@@ -41,6 +42,10 @@ DIGEST = "digest"  # of the state, as a step has left it
 PROGRAMS = "programs"  # the digests of those that train from this step on
 EXPLANATION = "explanation"
 RECIPE = "recipe"  # with which the run trains from this step on
+EXAMPLES = "examples"  # the token of the file of the rows' losses up to this step
+UNLEARNED = "unlearned"  # a summary of those
+BACKFILL = "backfill/"  # then a digest of its arguments. How far it has come, and what it added
+ADDED = "added/"  # then a key. A backfill has added that evaluation's value at this step
 
 LAYERS = "layers/norms"  # the tensor of watch="layers"; nbtrain/engine/step/probes.py has it too
 
@@ -66,9 +71,10 @@ class Record:
     key: str
     steps: np.ndarray
     values: np.ndarray
+    limits: tuple[float, float] | None = None  # of an image, the values of black and of white
 
     def where(self, chosen: Any) -> Record:
-        return Record(self.kind, self.key, self.steps[chosen], self.values[chosen])
+        return Record(self.kind, self.key, self.steps[chosen], self.values[chosen], self.limits)
 
     def in_order(self) -> Record:
         """The record with each step once, ascending. The last value written at a step counts."""
@@ -172,6 +178,8 @@ def encode(record: Record) -> bytes:
     fill_tensor(value.tensor, record.values)
     if record.values.dtype.type.__module__ == "ml_dtypes":
         value.metadata.display_name = record.values.dtype.name
+    if record.limits is not None:
+        value.metadata.summary_description = " ".join(map(repr, record.limits))
     if len(record.steps) > 1 and (record.steps[1:] - record.steps[:-1] != 1).any():
         fill_tensor(event.summary.value.add(tag="steps").tensor, record.steps)
     return bytes(event.SerializeToString())
@@ -188,6 +196,10 @@ def decode(data: bytes) -> Record | None:
             values = values.astype(dtype_named(value.metadata.display_name))
         elif kind == SCALAR and values.dtype.kind == "O":
             values = np.array([int(text, 16) for text in values], object)
+        limits = None
+        if value.metadata.summary_description:
+            low, high = map(float, value.metadata.summary_description.split())
+            limits = low, high
         # Empty tensors take no bytes, so their steps must, or a shape would decide the memory.
         if len(values) > len(data):
             return None
@@ -196,7 +208,7 @@ def decode(data: bytes) -> Record | None:
         return None
     rank = {SCALAR: 1, NOTE: 1, TEXT: 1, REPLICAS: 2, TABLE: 2, HISTOGRAM: 3}.get(kind, values.ndim)
     sound = values.ndim == rank and steps.shape == values.shape[:1] and len(steps) > 0
-    return Record(kind, key, steps.astype(np.int64, copy=False), values) if sound else None
+    return Record(kind, key, steps.astype(np.int64, copy=False), values, limits) if sound else None
 
 
 def peek_tag(head: bytes) -> bytes | None:

@@ -189,7 +189,7 @@ def _event(record: Record, index: int, pictured: bool, copied: bool) -> Any:
         _add(event, key, "histograms", array)
     elif record.kind == records.IMAGE:
         if copied:
-            _add_image(event, key, array)
+            _add_image(event, key, array, record.limits)
     else:
         # TensorBoard draws no other tensor, so a histogram and a heat map go beside it.
         if copied:
@@ -210,8 +210,8 @@ def _add(event: Any, tag: str, plugin: str, array: np.ndarray) -> None:
         value.metadata.plugin_data.plugin_name = plugin
 
 
-def _add_image(event: Any, tag: str, array: np.ndarray) -> None:
-    picture = images.pixels(array)
+def _add_image(event: Any, tag: str, array: np.ndarray, limits: images.Limits = None) -> None:
+    picture = images.pixels(array, limits)
     image = event.summary.value.add(tag=tag).image
     image.height, image.width, image.colorspace = picture.shape
     image.encoded_image_string = images.png(picture)

@@ -14,7 +14,7 @@ from nbtrain.tracking.write import ownership, registry
 
 _FILES = {
     "": r"events\.out\.tfevents\.\d+\.nbtrain\.\d+|stop|order_[0-9a-f]{8}_[0-9a-f]{20}_.*"
-    r"|\.(run|nbtrain-tags)\.json\.[0-9a-f]{8}",
+    r"|\.(run\.json|nbtrain-tags\.json|nbtrain-examples\.npz)\.[0-9a-f]{8}|nbtrain-examples\.npz",
     "data": r"\.compacting-[0-9a-f]{8}",
 }
 _TRACE = r".*\.(xplane\.pb|trace\.json\.gz)"

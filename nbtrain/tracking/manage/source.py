@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbtrain.tracking.format import changes, orders
 from nbtrain.tracking.format.data_files import open_rewind
-from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.format.manifest import EXAMPLES_FILE, Manifest
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
@@ -34,6 +34,8 @@ class RunSource:
         self.known = manifest  # as last read
         self.writer = writer
         self.view: Any = None  # what a live display keeps from one fit to the next
+        # The digest and the columns of the `Arrays` whose rows a Trainer of this process watches.
+        self.data: tuple[str | None, dict[str, Any]] | None = None
         self.is_gone = False  # when last read
         self._id = manifest.id
         self._name: str | None = None
@@ -151,7 +153,16 @@ class RunSource:
 
         reader = self.reader(after_manifest=True)
         made = changes.listed(changes.by_step(reader.notes(records.CHANGES), manifest))
+        for key in reader.keys(records.NOTE):
+            made += changes.backfill(reader.notes(key)) if key.startswith(records.BACKFILL) else []
         return sorted(changes.skips(reader.notes(records.SKIPS)) + made, key=lambda one: one.step)
+
+    def examples(self) -> dict[str, Any] | None:
+        """The stored losses of the training rows, if the run has any for its present history."""
+        from nbtrain.tracking.format import examples, records
+
+        tokens = self.reader().notes(records.EXAMPLES).values()
+        return examples.loads(self.folder.read(EXAMPLES_FILE), tokens) if tokens else None
 
     def send(self, order: orders.Order) -> None:
         """Give an order to the fit that writes this run. It raises if that cannot be."""

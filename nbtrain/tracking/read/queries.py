@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from nbtrain._checks import suggest
+from nbtrain.tracking.format import examples as row_losses
 from nbtrain.tracking.format import records
 from nbtrain.tracking.format.changes import Change
 from nbtrain.tracking.format.manifest import Manifest
@@ -79,6 +80,13 @@ def tensors(reader: Reader) -> pd.DataFrame:
         for step, (_, shape, dtype) in sorted(reader.outline(kind, key).items())
     ]
     return pd.DataFrame(rows, columns=["key", "step", "shape", "dtype", "kind"])
+
+
+def examples(arrays: row_losses.Arrays) -> pd.DataFrame:
+    losses, visits = row_losses.mean_losses(arrays), arrays["visits"]
+    order = row_losses.worst_first(losses, visits > 0)
+    columns = {"loss": losses[order], "last": arrays["last"][order], "visits": visits[order]}
+    return pd.DataFrame(columns, pd.Index(order, name="row"), copy=False)
 
 
 def changes(found: list[Change]) -> pd.DataFrame:

@@ -94,11 +94,15 @@ class Reader:
             self._outlines[kind, key] = len(entries), known
             return known
 
-    def tensor(self, kind: str, key: str, step: int) -> Any:
+    def record_at(self, kind: str, key: str, step: int) -> Record:
+        """A tensor's record, with this step alone."""
         with self.pinned():
             (record,) = self._records([self.outline(kind, key)[step][0]])
-        index = np.flatnonzero(record.steps == step)[-1]
-        return record.values[index] if kind == records.TEXT else record.values[index, ...].copy()
+        return record.where(np.flatnonzero(record.steps == step)[-1:])
+
+    def tensor(self, kind: str, key: str, step: int) -> Any:
+        values = self.record_at(kind, key, step).values
+        return values[0] if kind == records.TEXT else values[0, ...]
 
     def tensors_in_order(
         self, kind: str, key: str, first: float = 0, last: float = np.inf

@@ -7,6 +7,7 @@ files for every reader. So a kill at any moment loses nothing.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import threading
@@ -233,11 +234,14 @@ def _joined(found: Iterable[Record]) -> Iterator[Record]:
 
     def form(record: Record) -> object:
         values = record.values
-        return (record.kind, values.dtype, values.shape[1:]) if values.size else object()
+        own = record.kind, values.dtype, values.shape[1:], record.limits
+        return own if values.size else object()
 
     def concatenated(parts: list[Record]) -> Record:
         steps, values = zip(*((one.steps, one.values) for one in parts), strict=True)
-        return Record(parts[0].kind, parts[0].key, np.concatenate(steps), np.concatenate(values))
+        return dataclasses.replace(
+            parts[0], steps=np.concatenate(steps), values=np.concatenate(values)
+        )
 
     for _, alike in itertools.groupby(found, form):
         parts, size = list[Record](), 0

@@ -149,6 +149,12 @@ class FolderWriter(RunWriter):
     def add(self, kind: str, key: str, steps: int | range, values: Any) -> None:
         self._queue.add(kind, key, steps, values)
 
+    def add_records(self, added: Iterable[Record]) -> None:
+        """Queue a backfill's records."""
+        self._manifest.expect_changes()
+        for record in added:
+            self._queue.add_record(record)
+
     def label(self, key: str, labels: Any, step: int) -> None:
         self._queue.label(key, labels, step)
 

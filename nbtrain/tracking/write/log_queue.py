@@ -7,7 +7,8 @@ import json
 import math
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,13 @@ class LogQueue:
         self._items.append((kind, key, steps, values))
         self._array_bytes += getattr(values, "nbytes", 0)
 
+    def add_record(self, record: Record) -> None:
+        edges = [0, *np.flatnonzero(np.diff(record.steps) != 1) + 1, len(record.steps)]
+        for part in (record.where(slice(*pair)) for pair in itertools.pairwise(edges)):
+            steps = range(int(part.steps[0]), int(part.steps[-1]) + 1)
+            values = _Limited(part.values, part.limits) if part.limits else part.values
+            self.add(record.kind, record.key, steps, values)
+
     def log_numbers(self, values: Mapping[Any, Any], step: int) -> bool:
         """Queue all values at once if they are plain numbers under known keys. Otherwise False."""
         items = [
@@ -84,8 +92,8 @@ class LogQueue:
             self._items.append((found[0], key, step, found[1]))
             if found[0] == records.TENSOR and (labels := labels_of(value)):
                 self.label(key, labels, step)
-            if isinstance(value, Image) and value.caption:
-                self._items.append((records.NOTE, annotations.CAPTION + key, step, value.caption))
+            if isinstance(value, Image) and (caption := value._caption()):
+                self._items.append((records.NOTE, annotations.CAPTION + key, step, caption))
         else:
             dtype = f" of {value.dtype}" if hasattr(value, "dtype") else ""
             self._skip(
@@ -111,6 +119,9 @@ class LogQueue:
         items = list(self._items)
         count = len(items)
         for position, (kind, key, step, value) in enumerate(items):
+            limits = None
+            if type(value) is _Limited:
+                value, limits = value
             form: Any = type(value)
             if form is _OnDevice:
                 if not (wait or value.is_ready()):
@@ -122,7 +133,7 @@ class LogQueue:
                     self.problems.append(f"{key!r} at step {step} was not recorded: {error}")
                     continue
             if form is np.ndarray:
-                form = value.dtype, value.shape[type(step) is range :], type(step) is range
+                form = value.dtype, value.shape[type(step) is range :], type(step) is range, limits
             elif form is int and not -(2**63) <= value < 2**63:
                 form = object
             runs = groups.get((kind, key))
@@ -197,7 +208,7 @@ class LogQueue:
         if copy is None:
             return None
         if isinstance(value, Image):
-            return records.IMAGE, copy
+            return records.IMAGE, _Limited(copy, value.range) if value.range else copy
         number_like = not len(source.shape) and "complex" not in str(dtype)
         return records.SCALAR if number_like else records.TENSOR, copy
 
@@ -208,6 +219,13 @@ class LogQueue:
                 f"{MAX_TENSOR_BYTES // 2**20} MiB. Log a slice or a summary of it."
             )
         self._array_bytes += size
+
+
+class _Limited(NamedTuple):
+    """An image's array, and its `range`."""
+
+    array: Any
+    limits: tuple[float, float]
 
 
 class _OnDevice:
@@ -284,6 +302,8 @@ def _join(kind: str, key: str, form: Any, steps: list[Any], values: list[Any]) -
     else:
         spans = [np.arange(span.start, span.stop, span.step) for span in steps]
         record = Record(kind, key, np.concatenate(spans), np.concatenate(values))
+    if kind == records.IMAGE:
+        record = replace(record, limits=form[-1])
     if kind in (records.TEXT, records.TABLE, PROTO) or not record.values.size:
         rows = 1
     else:

@@ -126,6 +126,7 @@ class Uploader:
         self._metrics_lock = threading.Lock()
         self._last_upload = time.monotonic()
         self._warned = False
+        self._examples: object = None  # tells the file that was last sent from a later one
         self._boards: dict[str, tuple[int, float]] = {}  # the size last sent, and when
 
     @property
@@ -207,6 +208,17 @@ class Uploader:
         if waiting:
             self._metrics()  # run.json may name them now
         self._unpublish(removed)  # only now that their successors are up
+        self._publish_examples()
+
+    def _publish_examples(self) -> None:
+        if (path := self._folder.local / manifests.EXAMPLES_FILE).exists():
+            about = path.stat()
+            if (version := (about.st_ino, about.st_mtime_ns)) != self._examples:
+                self._metrics()  # its note goes first
+                with tempfile.TemporaryDirectory(prefix=".upload-", dir=path.parent) as links:
+                    os.link(path, link := Path(links, path.name))
+                    self._publish(path.name, link)
+                self._examples = version
 
     def _is_new(self, path: Path) -> bool:
         names = (f"state/{name}" for name in _files(path))

@@ -57,7 +57,10 @@ def labels_of(value: Any) -> list[tuple[str, list[str]]]:
 
 def _has_text(items: list[Any] | tuple[Any, ...]) -> bool:
     rows = (item if isinstance(item, list | tuple) else [item] for item in items)
-    return any(issubclass(kind, str | dict) for row in rows for kind in set(map(type, row)))
+    from nbtrain.tracking.format.images import Image
+
+    kinds = (kind for row in rows for kind in set(map(type, row)))
+    return any(issubclass(kind, str | dict | Image) for kind in kinds)
 
 
 def _text(key: Any) -> str:

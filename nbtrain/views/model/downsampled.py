@@ -39,6 +39,7 @@ class DownsampledRun:
         self.spikes: dict[str, SpikeFinder] = {}  # of one key, a training loss
         self.explanations: dict[int, str] = {}  # by their steps, in the order of their making
         self.code: dict[str, str] = {}  # of the newest recipe
+        self.unlearned: tuple[int, str] | None = None  # the latest such note, and its step
         self.out_of_order = False
         self._buckets = buckets
         self._landmarks: tuple[tuple[int, ...], np.ndarray] = (), union([])
@@ -145,6 +146,9 @@ class DownsampledRun:
             self.changes.add(_by_step(record))
         elif record.key == records.RECIPE:
             self.code = (recipe.loads(record.values[-1]) or recipe.EMPTY).code
+        elif record.key == records.UNLEARNED:
+            if self.unlearned is None or record.steps[-1] >= self.unlearned[0]:
+                self.unlearned = int(record.steps[-1]), record.values[-1]
         elif record.key == records.SKIPS:
             self.changes.add_skips(_by_step(record))
         elif record.key == records.EXPLANATION:

@@ -11,7 +11,9 @@ from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read.reader import Cursor, Reader
+from nbtrain.views.model import unlearned
 from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
+from nbtrain.views.model.snapshot import TensorView
 
 _KEYS_AT_ONCE = 8
 _KEPT_KEYS = 16  # a run with more is read anew for each zoom, and only in part
@@ -32,6 +34,7 @@ class Follower:
         self.marks, self.remarks = tags.Marks(), list[str]()
         self._cursor: Cursor | None = None
         self.restarts = self._read = 0
+        self._card: tuple[object, list[TensorView]] = None, []
 
     def update(self) -> tuple[object, ...]:
         """Take in what is new. Returns something that differs whenever the view would."""
@@ -62,6 +65,13 @@ class Follower:
                 norms = reader.tensors_in_order(records.TENSOR, records.LAYERS, first, last)
                 downsampled.add(norms)
         return downsampled
+
+    def unlearned(self, *, with_data: bool) -> list[TensorView]:
+        """The card of the rows that were never learned. It is drawn once for each note."""
+        note, data = self.downsampled.unlearned, self.source.data if with_data else None
+        if note is not None and self._card[0] != (key := (note, data and data[0])):
+            self._card = key, unlearned.view(*note, data)
+        return self._card[1] if note else []
 
     def _empty(self) -> DownsampledRun:
         return DownsampledRun(self._buckets, compared=self._compared)

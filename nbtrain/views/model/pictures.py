@@ -1,9 +1,7 @@
 """One step's tensor, image, histogram or text, at a bounded size."""
 
-import base64
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +11,16 @@ from nbtrain.views.model.snapshot import Picture, Window
 from nbtrain.views.model.wire import narrow
 
 _MAX_TEXT = 8000
-_MAX_IMAGE_BYTES = 48_000
 _MAX_BUCKETS = 256
 OVERVIEW_CELLS = 64 * 64
 
 
 @np.errstate(all="ignore")
-def draw(kind: str, step: int, value: Any, room: int, window: Window | None = None) -> Picture:
-    """A value's picture. An array is whole if it fits in `room` bytes and has no `window`."""
+def draw(record: records.Record, room: int, window: Window | None = None) -> Picture:
+    """The picture of a record with one step. An array is whole if it fits in `room` bytes and has
+    no `window`."""
+    kind, step = record.kind, int(record.steps[0])
+    value = record.values[0] if kind == records.TEXT else record.values[0, ...]
     if kind == records.TEXT:
         more = f"… ({len(value) - _MAX_TEXT:,} more characters)" if len(value) > _MAX_TEXT else ""
         return Picture(step, "text", text=value[:_MAX_TEXT] + more)
@@ -32,7 +32,8 @@ def draw(kind: str, step: int, value: Any, room: int, window: Window | None = No
     if kind == records.IMAGE:
         stats = _stats(records.widen(value.real))
         stats = {name: x for name, x in stats.items() if name not in ("mean", "std")}
-        text, note = data_uri(images.pixels(value)), images.reading(value)
+        pixels, note = images.pixels(value, record.limits), images.reading(value, record.limits)
+        text = images.data_uri(pixels)
         return replace(known, form="image", text=text, stats=stats, note=note)
     if not value.size or not value.ndim:
         return replace(known, form="text", text=str(value.tolist()) if value.size else "(empty)")
@@ -64,13 +65,6 @@ def part_of(whole: Picture, window: Window | None, cells: int) -> Picture:
     for axis, block in enumerate(blocks):
         values = _pool(values, axis, block) if block > 1 else values
     return replace(whole, values=narrow(values).copy(), window=window, blocks=tuple(blocks))
-
-
-def data_uri(pixels: np.ndarray, side: int = 1024) -> str:
-    side = min(side, max(pixels.shape[:2]))
-    while len(data := images.png(pixels, side)) > _MAX_IMAGE_BYTES:
-        side = int(side * 0.9 * (_MAX_IMAGE_BYTES / len(data)) ** 0.5)
-    return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 def _stats(numbers: np.ndarray) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrain.tracking.format import annotations, records
+from nbtrain.tracking.format import annotations
 from nbtrain.tracking.format.records import Record
 from nbtrain.views.model import table_pictures
 from nbtrain.views.model.pictures import OVERVIEW_CELLS, draw, part_of
@@ -40,10 +40,9 @@ class TensorHistory:
 
     def add(self, record: Record) -> None:
         def picture(i: int) -> tuple[int, Callable[[], Picture]]:
-            step = int(record.steps[i])
-            value = record.values[i] if self.kind == records.TEXT else record.values[i, ...].copy()
-            lazy = functools.cache(functools.partial(draw, self.kind, step, value, self._room // 4))
-            if _nbytes(value) <= _LAZY_BYTES:
+            step, own = int(record.steps[i]), record.where([i])  # a copy
+            lazy = functools.cache(functools.partial(draw, own, self._room // 4))
+            if _nbytes(own.values[0]) <= _LAZY_BYTES:
                 return step, lazy
             drawn = lazy()  # now, so that the large value is not kept
             return step, lambda: drawn

@@ -16,7 +16,7 @@ from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read import diffs, groups, recipes
 from nbtrain.tracking.read.groups import AUTO
 from nbtrain.tracking.read.reader import Reader
-from nbtrain.views.model import compared, curves
+from nbtrain.views.model import compared, curves, unlearned
 from nbtrain.views.model import diffs as diff_views
 from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
 from nbtrain.views.model.follower import Follower
@@ -102,7 +102,13 @@ class ViewModel:
         if self._code is not False:
             view = replace(view, code=diff_views.listing(follower.downsampled.code, budget // 8))
         view = view if query.steps else _with_findings(view, run, budget // 6)
-        view, left_out = _fill(view, run, budget, query)
+        cards = []
+        if run.unlearned and query.filter.lower() in unlearned.KEY:
+            # A report is for passing on, so it has none of the data that was not logged.
+            cards = follower.unlearned(with_data=self._code is None and budget >= LIVE_BYTES)
+        room = budget - min(budget // 2, sum(card.pictures[0].size for card in cards))
+        view, left_out = _fill(view, run, room, query)
+        view = replace(view, tensors=cards + view.tensors)
         tags, notes = follower.marks
         notes = notes if len(notes) <= budget // 20 else f"{notes[: budget // 20]}… (see run.notes)"
         view = replace(view, clock=_clock(run, BUCKETS), tags=tags, notes=notes)
@@ -310,7 +316,7 @@ def _tensor_at(reader: Reader, key: str, step: int, window: Window | None) -> li
     kinds = [kind for kind in records.PICTURED if step in reader.outline(kind, key)]
     if not kinds:
         return []
-    picture = draw(kinds[0], step, reader.tensor(kinds[0], key, step), LIVE_BYTES, window)
+    picture = draw(reader.record_at(kinds[0], key, step), LIVE_BYTES, window)
     caption = reader.notes(annotations.CAPTION + key).get(step, "")
     labels = annotations.labels_at(reader.notes(annotations.LABELS + key), step)
     picture = replace(picture, caption=caption, labels=annotations.read_labels(labels))

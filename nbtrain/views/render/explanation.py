@@ -21,7 +21,9 @@ def html(summary: Summary) -> str:
     alarm = "" if summary.exact else ";border-left:3px solid #d5402b;padding-left:8px"
     parts = [f'<p style="margin:8px 0 4px{alarm}"><b>{escape(summary.sentence)}</b></p>']
     parts += map(note, summary.notes)
-    tables = table(summary.examples, 0, summary.pictures), table(summary.layers, 1)
+    firsts = ["", *({"image": x} for x in summary.pictures)] if summary.pictures else []
+    rows = [[first, *row] for first, row in zip(firsts, summary.examples, strict=False)]
+    tables = table(rows or summary.examples, 0), table(summary.layers, 1)
     parts.append(
         f'<div style="display:flex;flex-wrap:wrap;column-gap:28px">{"".join(tables)}</div>'
     )

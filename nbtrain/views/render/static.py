@@ -18,7 +18,7 @@ _FIGURE = (
     'style="display:inline-block;vertical-align:top;max-width:100%;width:400px"'
 )
 _NAMED_LINES = 4
-_TABLE_ROWS = 10
+_TABLE_ROWS = 12
 _COLUMNS = 7  # as many fit on a page
 TRUST = (
     "These are still pictures. For the interactive dashboard, trust this notebook: in JupyterLab, "
@@ -126,8 +126,8 @@ def _tensor(tensor: TensorView) -> str:
         body = f'<pre style="white-space:pre-wrap">{escape(shown.text)}</pre>'
     elif shown.form == "table":
         head, *rows = table_pictures.rows(shown)
-        cells = [[_cell(x) for x in row] for row in rows[:_TABLE_ROWS]]
-        body = _table(tables.Table(head, cells, len(head))) if head else ""
+        cells = [[x[:200] if isinstance(x, str) else x for x in row] for row in rows[:_TABLE_ROWS]]
+        body = markup.table([head, *cells], len(head)) if head else ""
         body += _more(len(rows) - len(cells), "rows")
     else:
         source = shown.text
@@ -139,10 +139,6 @@ def _tensor(tensor: TensorView) -> str:
     stats = [f"{name} {number(value, 3)}" for name, value in shown.stats.items()]
     below = " · ".join(filter(None, [shown.caption, *stats, shown.note, note]))
     return _figure(tensor.key, f" {kind}step {shown.step:,}{earlier}", body + _note(below))
-
-
-def _cell(value: Any) -> str:
-    return "–" if value is None else number(value) if isinstance(value, float) else str(value)[:200]
 
 
 def _figure(title: str, beside: str, body: str) -> str:

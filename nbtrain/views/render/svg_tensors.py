@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nbtrain.tracking.format import images
 from nbtrain.tracking.format.annotations import Labels
 from nbtrain.views.model import pictures
 from nbtrain.views.model.snapshot import LayersView, Picture
@@ -124,7 +125,7 @@ def _image(values: np.ndarray, largest: float, left: float, width: float, bottom
     alpha = np.where(values == 0, 0, 20 + 235 * strength).astype(np.uint8)
     pixels = np.dstack([_RGB[np.where(finite, values < 0, 2)], alpha])
     zoom = max(1, 128 // max(values.shape))  # some viewers blur an image that they enlarge
-    source = pictures.data_uri(pixels.repeat(zoom, 0).repeat(zoom, 1))
+    source = images.data_uri(pixels.repeat(zoom, 0).repeat(zoom, 1))
     box = f'x="{left}" y="{_TOP}" width="{width}" height="{bottom - _TOP:.0f}"'
     return (
         f'<image {box} href="{source}" preserveAspectRatio="none" image-rendering="pixelated"/>'

@@ -1,0 +1,1 @@
+"""Recording afterwards what a run would have recorded with further arguments."""

@@ -95,6 +95,12 @@ if __name__ == "__main__":
         page.screenshot(path=out / "why.png", clip=clip | {"height": height + 16})
         page.set_viewport_size({"width": 1180, "height": 900})
 
+        cells = json.loads((ROOT / "notebooks/bad-labels.ipynb").read_text())["cells"]
+        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+        server.open(page, "labels.ipynb", ["\n".join(code[:5])])
+        command(page, "notebook:run-all-cells")
+        page.locator("table:visible", has_text="mean_loss").screenshot(path=out / "gallery.png")
+
         server.open(page, "sweep.ipynb", [SETUP, SWEEP])
         page.set_viewport_size({"width": 1480, "height": 1400})
         command(page, "application:toggle-left-area")

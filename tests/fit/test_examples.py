@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -248,14 +249,17 @@ def test_the_worst_rows_are_those_with_changed_labels(fashion_mnist):
     changed = random.choice(20_000, 1000, replace=False)
     rows["label"][changed] = (rows["label"][changed] + random.integers(1, 10, 1000)) % 10
     data = nbtrain.Arrays(rows | {"id": np.arange(20_000)}, 128, shuffle=True)
-    options = {"watch": "examples", "mesh": jobs.mesh(1)}
-    run = nbtrain.Trainer(mlp(784, 128), optax.sgd(0.05, 0.9), loss_fn, **options).fit(
-        data, epochs=10
-    )
-    print(share := run.examples().index[:1000].isin(changed).mean())
-    assert share >= 0.8
     batches = [batch for i in range(10) for batch in data._batches(i, 0)]
-    losses = jobs.plain_loop(mlp(784, 128), optax.sgd(0.05, 0.9), loss_fn, batches)
+    model, losses, forward = mlp(784, 128), [], nnx.jit(loss_fn)
+
+    def look_ahead(trainer):
+        """At the run's own weights: two programs drift apart over so many steps of ReLUs."""
+        losses.extend(forward(model, x)[0] for x in batches[trainer.step : trainer.step + 1])
+
+    options = {"watch": "examples", "mesh": jobs.mesh(1)}
+    look_ahead(trainer := nbtrain.Trainer(model, optax.adam(1e-3), loss_fn, **options))
+    found = trainer.fit(data, epochs=10, callbacks=[nbtrain.Every(1, look_ahead)]).examples()
+    assert found.index[:1000].isin(changed).mean() >= 0.8
     visits = pd.Series(np.concatenate(losses), np.concatenate([x["id"] for x in batches]))
     wanted = visits.groupby(level=0).agg(["mean", "last", "count"])
-    np.testing.assert_allclose(run.examples().sort_index(), wanted, 1e-3, 1e-4)
+    np.testing.assert_allclose(found.sort_index(), wanted, 1e-4, 1e-5)

@@ -61,7 +61,7 @@ def test_a_checkpoint_is_read_into_a_state_and_advanced_to_the_recorded_bits(tmp
 
     live = live_state(jobs.Net(noisy=True, seed=1), jobs.sgd(), devices=2, seed=7)
     stored = metadata.loads((path / metadata.FILE).read_bytes(), path)
-    live.assign(contents.read_state(path, stored, like=live.value), {})
+    live.assign(contents.read_state(path, stored, like=live.value, at_hand={}))
     replayed = jobs.Log(loop_over(live, loss_fn, data, 12).run())
     live.push()
 

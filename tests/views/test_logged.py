@@ -24,6 +24,17 @@ def test_a_table_is_sorted_by_a_click(page, show, expect):
         expect(table.locator(f"td:nth-child({column})")).to_have_text(expected)
 
 
+def test_a_table_shows_its_pictures(page, show, expect):
+    picture = nbtrain.Image(np.eye(3), caption=HOSTILE)
+    with nbtrain.track() as run:
+        run.log({"wrong": pd.DataFrame({"image": [picture, None], "p": [1, 2]})})
+    show(run)
+    table = page.locator(".dashboard .logged")
+    table.get_by_role("button", name="image", exact=True).click()
+    expect(table.locator("td:first-child")).to_have_text([HOSTILE, "–"])
+    expect(table.locator("img")).to_have_js_property("naturalWidth", 3)
+
+
 def test_a_long_table_says_how_much_of_it_is_shown():
     picture = table_pictures.draw(1, frames.encode([f"row {i}" for i in range(1000)]), 500)
     rows = table_pictures.rows(picture)[1:]

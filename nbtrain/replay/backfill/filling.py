@@ -173,7 +173,7 @@ class Filling(Hooks):
         stops = end, self._history.next_stop(at), at + self._length, ledger.next_stop(at)
         last, rows = int(min(stops)), ledger.rows_at(at, rerun.state.row_losses)
         rerun.live.update(row_losses=rows)
-        self._past.progress.say(f"backfilling: step {at:,} of {self._last:,}")
+        self._ledger.show_progress(at, self._last)
         for event in rerun.leg(last, self, ends_a_fit=last == end):
             self._take(event)
         if self._wish.loss_fn is not None and not rerun.wished.takes_loss_fn(rerun.train):
@@ -212,7 +212,7 @@ class Filling(Hooks):
             self._additions.drop()
 
     def _evaluate_in_place(self, step: int) -> bool:
-        self._past.progress.say(f"backfilling: step {step:,} of {self._last:,}")
+        self._ledger.show_progress(step, self._last)
         found = self._rerun.evaluations_in_place(step)
         for event in found or ():
             self._take(event)

@@ -43,7 +43,7 @@ class Ledger:
         earlier = max(notes, key=lambda note: note.done, default=Backfilled([]))
         if earlier.is_finished and wish.callbacks:  # they may be called for their own sake
             earlier = Backfilled([])
-        self.has_reached_any = False
+        self.has_reached_any, self._progress = False, past.progress
         self._writer: FolderWriter | None = None
         self._display: Display | None = None
         self._rows: RowLosses | None = None
@@ -64,6 +64,14 @@ class Ledger:
     def start_over(self) -> None:
         self.additions.drop()
         self._begin(0, -1)
+
+    def show_progress(self, step: int, last: int) -> None:
+        text = f"step {step:,} of {last:,}"
+        if self._display is None:
+            self._progress.say(f"backfilling: {text}")
+        else:
+            self._display.say(f"Backfilling: {text} ({step / last:.0%}). An interrupt stops it.")
+            self._display.tick()
 
     def begin_at(self, step: int) -> None:
         self.reached = step
@@ -108,6 +116,7 @@ class Ledger:
                 self._writer.release(self._writer.status)
             finally:
                 if self._display is not None:
+                    self._display.say("")
                     self._display.close()
 
     # The losses of the rows
@@ -185,8 +194,6 @@ class Ledger:
         self._writer.keep_up()
         if time.monotonic() > self._rows_at + _ROWS_PERIOD:
             self._publish_rows()
-        if self._display is not None:
-            self._display.tick()
 
 
 def _notes(key: str, steps: np.ndarray, values: np.ndarray) -> Record:

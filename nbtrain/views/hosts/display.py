@@ -22,6 +22,9 @@ class Display:
     def tick(self, *, urgent: bool = False) -> None:
         pass
 
+    def say(self, text: str) -> None:
+        """Show a line above the run, in the place of the last one."""
+
     def close(self) -> None:
         pass
 
@@ -68,6 +71,9 @@ class _Live(Display):
         if (now := time.monotonic()) >= self._next or urgent:
             cost = self._draw_safely()
             self._next = now + min(max(_FRAME_PERIOD, cost / _TIME_SHARE), 2 * _IDLE_PERIOD)
+
+    def say(self, text: str) -> None:
+        self._view_model.notes = [text] if text else []
 
     def close(self) -> None:
         self._closed.set()

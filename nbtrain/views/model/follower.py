@@ -66,12 +66,15 @@ class Follower:
                 downsampled.add(norms)
         return downsampled
 
-    def unlearned(self, *, with_data: bool) -> list[TensorView]:
-        """The card of the rows that were never learned. It is drawn once for each note."""
+    def unlearned(self, room: int, *, with_data: bool) -> list[TensorView]:
+        """The card of the rows that were never learned, with the data's columns if they fit."""
         note, data = self.downsampled.unlearned, self.source.data if with_data else None
-        if note is not None and self._card[0] != (key := (note, data and data[0])):
+        if note is None:
+            return []
+        if self._card[0] != (key := (note, data and data[0])):
             self._card = key, unlearned.view(*note, data)
-        return self._card[1] if note else []
+        fits = all(card.pictures[0].size <= room for card in self._card[1])
+        return self._card[1] if fits else unlearned.view(*note, None)
 
     def _empty(self) -> DownsampledRun:
         return DownsampledRun(self._buckets, compared=self._compared)

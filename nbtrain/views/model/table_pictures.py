@@ -32,9 +32,14 @@ def draw(step: int, data: np.ndarray, room: int) -> Picture:
     return within(Picture(step, "table", whole.shape, text="\n".join(texts)), room)
 
 
-def lines(frame: Any, characters: int) -> Iterator[list[Any]]:
+def lines(frame: Any, characters: int, nan: str | None = None) -> Iterator[list[Any]]:
     """A DataFrame's head, and then each row's cells, with its index unless that only counts."""
     import pandas as pd
+
+    def shown(value: Any) -> Any:
+        if pd.api.types.is_scalar(value) and pd.isna(value):
+            return nan if pd.api.types.is_float(value) else None
+        return cell(value, characters)
 
     index = frame.index
     head = [" ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in frame.columns]
@@ -42,9 +47,7 @@ def lines(frame: Any, characters: int) -> Iterator[list[Any]]:
     levels = [] if is_plain else [index.get_level_values(i) for i in range(index.nlevels)]
     yield [cell(x, characters) for x in [str(level.name or "") for level in levels] + head]
     for row in zip(*levels, *(frame.iloc[:, i] for i in range(frame.shape[1])), strict=True):
-        yield [
-            None if pd.api.types.is_scalar(x) and pd.isna(x) else cell(x, characters) for x in row
-        ]
+        yield list(map(shown, row))
 
 
 def within(picture: Picture, room: int) -> Picture:

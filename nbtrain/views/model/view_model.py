@@ -105,7 +105,7 @@ class ViewModel:
         cards = []
         if run.unlearned and query.filter.lower() in unlearned.KEY:
             # A report is for passing on, so it has none of the data that was not logged.
-            cards = follower.unlearned(with_data=self._code is None and budget >= LIVE_BYTES)
+            cards = follower.unlearned(budget // 2, with_data=self._code is None)
         room = budget - min(budget // 2, sum(card.pictures[0].size for card in cards))
         view, left_out = _fill(view, run, room, query)
         view = replace(view, tensors=cards + view.tensors)

@@ -225,8 +225,10 @@ const ARRAYS = {
   uint8: Uint8Array,
 };
 
-export function decode(view: DataView): Snapshot {
-  const bytes = new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
+/** JupyterLab gives a message's buffers as DataViews, and Colab as Uint8Arrays. */
+export function decode({ buffer, byteOffset, byteLength }: ArrayBufferView): Snapshot {
+  const bytes = new Uint8Array(buffer, byteOffset, byteLength);
+  const view = new DataView(buffer, byteOffset, byteLength);
   const start = 4 + view.getUint32(0, true);
   const snapshot: Snapshot = JSON.parse(
     new TextDecoder().decode(bytes.subarray(4, start)),

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nbtrain._checks import warn
+from nbtrain._checks import notice, warn
+from nbtrain.engine import hosts
 from nbtrain.fit.loop import Events
 from nbtrain.fit.status import Divergence
 from nbtrain.replay import recovery
@@ -11,6 +12,7 @@ from nbtrain.session.advice import name_of
 from nbtrain.session.runners import ending
 from nbtrain.session.runners.runner import Runner
 from nbtrain.session.session import Session
+from nbtrain.views.hosts import environment
 
 
 def course(session: Session, runner: Runner, trainer: Any, *, tells: bool = True) -> Events:
@@ -27,6 +29,10 @@ def course(session: Session, runner: Runner, trainer: Any, *, tells: bool = True
             _warn_of(status.divergence, session, name_of(trainer))
     if tells:
         ending.tell(runner, name_of(trainer))
+    is_a_script = environment.kernel() is None and hosts.is_first()
+    if tells and is_a_script and (found := status.divergence):  # warnings may be filtered
+        name = session.handle.open().name
+        notice(f"{name!r} has diverged at step {found.at.step:,}: {found.cause}.")
     yield end
 
 

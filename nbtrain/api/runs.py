@@ -67,7 +67,8 @@ class Runs(Sequence[Run]):
         """One row per run: status, step, config, what else differs as `recipe.<key>`, and summary.
 
         With `best`, such as `("eval/loss", "min")`, the step and the values are those at which each
-        run did best. A config key that is also a metric's name gets the prefix `config.`.
+        run did best, and the best comes first. A config key that is also a metric's name gets the
+        prefix `config.`.
 
         With `group_by`, such a key or a list of them, there is one row per group: `runs`, how
         many have `diverged`, and of the others each metric's mean and its `<key> std`. If some
@@ -86,9 +87,13 @@ class Runs(Sequence[Run]):
             pairs = zip(counted, manifests, strict=True)
             results = [queries.best(run._reader(), manifest, key, mode) for run, manifest in pairs]
         if (keys := groups.keys_of(group_by, manifests)) is not None:
-            return grouped.table(manifests, results, keys)
-        rows = zip(manifests, groups.settings(manifests), strict=True)
-        return queries.table([(one.name, one.status, own) for one, own in rows], results)
+            table = grouped.table(manifests, results, keys)
+        else:
+            rows = zip(manifests, groups.settings(manifests), strict=True)
+            table = queries.table([(one.name, one.status, own) for one, own in rows], results)
+        if best is None or key not in table:
+            return table
+        return table.sort_values(key, ascending=mode == "min", kind="stable")
 
     def history(self, keys: str | Iterable[str] | None = None) -> pd.DataFrame:
         """All histories in long form: the columns are run, step, and one for each key."""

@@ -14,8 +14,9 @@ from typing import Any
 import nbtrain
 from nbtrain.api.run import Run
 from nbtrain.api.runs import Runs, find, runs
+from nbtrain.cli import facts
 from nbtrain.tracking.format import orders
-from nbtrain.tracking.manage import sweep_folder, tags
+from nbtrain.tracking.manage import sweep_folder
 from nbtrain.tracking.read import groups
 from nbtrain.tracking.storage import locations
 from nbtrain.tracking.storage.folder import Folder
@@ -65,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("demo", _demo, "train a small model on handwritten digits, on 8 devices")
     add("selftest", _selftest, "check exactness and overhead on this machine's devices")
     ls = add("ls", _ls, "list the runs, oldest first")
-    show = add("show", _show, "print a run's state, config, metrics and replicas")
+    show = add("show", _show, "print a run's state, metrics, texts and recipe, and why it diverged")
     diff = add("diff", _diff, "tell where two runs part, and what differs between them")
     watch = add("watch", _watch, "follow a run until it ends")
     control = add("control", _control, "steer a running fit, and wait until it has obeyed")
@@ -75,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     ui.add_argument("--port", type=int, help="default: 6116, or any other if that is taken")
     for name in "A", "B":
         diff.add_argument(name.lower(), metavar=name, help=_RUN)
+    ls.add_argument("--filter", metavar="TEXT", default="", help='such as "lr<0.01 finished"')
+    ls.add_argument("--sort", metavar="KEY", help="a metric or a setting: the lowest first")
+    ls.add_argument("--reverse", action="store_true", help="the highest, or the newest, first")
     report.add_argument("--code", action="store_true", help="include the runs' source")
     for sub in (ls, show, diff):
         sub.add_argument("--json", action="store_true", help="print JSON; NaN and inf become null")
@@ -123,14 +127,16 @@ def _ui(arguments: argparse.Namespace) -> None:
 
 
 def _ls(arguments: argparse.Namespace) -> None:
-    found = list(map(_facts, listed := runs(arguments.dir)))
+    every = runs(arguments.dir)
+    listed, values = _chosen(every, arguments)
+    found = list(map(facts.brief, listed))
     if arguments.json:
         return _print_json(found)
     if not found:
-        return plain.write(
-            f"No runs in {locations.root(arguments.dir).location}. Try: nbtrain demo"
-        )
+        empty = f"No runs in {locations.root(arguments.dir).location}. Try: nbtrain demo"
+        return plain.write("No run meets the filter." if every else empty)
     uses = collections.Counter(key for run in found for key in run["summary"])
+    uses.pop(arguments.sort, None)
     shown = [key for key, _ in uses.most_common(4)]
     rows = [
         [run["name"], run["status"], run["created"][:16].replace("T", " "), f"{run['step']:,}"]
@@ -138,6 +144,8 @@ def _ls(arguments: argparse.Namespace) -> None:
         for run in found
     ]
     rows.insert(0, ["run", "status", "started", "step", *shown])
+    for row, value in zip(rows, [arguments.sort, *values] if values else [], strict=False):
+        row.insert(4, _cell(value))
     if is_tagged := any(run["tags"] for run in found):
         for row, own in zip(rows, [["tags"], *(run["tags"] for run in found)], strict=True):
             row.insert(3, ",".join(own))
@@ -147,6 +155,30 @@ def _ls(arguments: argparse.Namespace) -> None:
         width, own = max(map(len, lines)), map(plain.printable, ["differs in", *differences])
         lines = [f"{line:{width}}  {text}".rstrip() for line, text in zip(lines, own, strict=True)]
     plain.write("\n".join(lines))
+
+
+def _cell(value: Any) -> str:
+    return plain.number(value) if isinstance(value, float) else "" if value is None else str(value)
+
+
+def _chosen(every: Runs, arguments: argparse.Namespace) -> tuple[list[Run], list[Any]]:
+    """The runs that `ls` lists, in their order, and the values by which they are sorted."""
+    if not (arguments.filter or arguments.sort):
+        return list(every)[:: -1 if arguments.reverse else 1], []
+    from nbtrain.server import filters
+    from nbtrain.server.entries import Entry
+
+    by_entry = {Entry(run._source, run.name): run for run in every}
+    for entry in by_entry:
+        entry.refresh()
+    met, hint = filters.matching(list(by_entry), arguments.filter)
+    if hint and every:
+        raise ValueError(hint)
+    if arguments.sort is None:
+        return [by_entry[one] for one in met][:: -1 if arguments.reverse else 1], []
+    pairs = filters.sorted_by(list(by_entry), arguments.sort, reverse=arguments.reverse)
+    own = [(by_entry[one], value) for one, value in pairs if one in met]
+    return [run for run, _ in own], [value for _, value in own]
 
 
 def _diff(arguments: argparse.Namespace) -> None:
@@ -165,7 +197,8 @@ def _diff(arguments: argparse.Namespace) -> None:
 def _show(arguments: argparse.Namespace) -> None:
     run = _find(arguments.run, arguments.dir)
     if arguments.json:
-        return _print_json(_facts(run) | {"provenance": run.provenance})
+        return _print_json(facts.whole(run))
+    from nbtrain.tracking.format import records
     from nbtrain.views.model.view_model import ViewModel
     from nbtrain.views.render import tables, text
 
@@ -173,8 +206,18 @@ def _show(arguments: argparse.Namespace) -> None:
     view_model.update()
     snapshot = view_model.snapshot(2**23)
     view = snapshot.runs[0]
-    tensors = {t.key: f"at step {t.pictures[-1].step:,}" for t in view.tensors}
     plain.write(text.full(snapshot))
+    if found := facts.divergence(run):
+        said = f"It diverged at step {found['step']:,}: {found['sign']}.", found["cause"]
+        lines = [*filter(None, said), found["advice"], *(f"  {x}" for x in found["lines"])]
+        plain.write("\n".join(["", *map(plain.printable, lines)]))
+    reader = run._source.reader()
+    for key in (texts := reader.keys(records.TEXT)):
+        if (series := reader.series(records.TEXT, key, keep=False)) is not None:
+            plain.write("\n" + text.logged(series.where([-1])))
+    tensors = {
+        t.key: f"at step {t.pictures[-1].step:,}" for t in view.tensors if t.key not in texts
+    }
     for title, values in ({"tensors": tensors} | tables.settings(view)).items():
         if values:
             plain.write(
@@ -262,15 +305,6 @@ def _matches(name: str, dir: str | None, *, first: bool) -> Sequence[Run]:
         return runs(folder.location)
     inside = runs(name) if name and not len(named) else ()
     return inside or [_find(name, dir)]
-
-
-def _facts(run: Run) -> dict[str, Any]:
-    manifest = run._source.manifest()
-    created = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(manifest.created))
-    named = ("name", "status", "step", "config", "recipe", "summary")
-    kept = {name: getattr(manifest, name) for name in named}
-    marks = tags.read(run._source.folder)._asdict()
-    return kept | {"path": str(run.path), "created": created} | marks
 
 
 def _print_json(value: Any) -> None:

@@ -29,13 +29,28 @@ def matching(entries: list[Entry], text: str) -> tuple[list[Entry], str]:
     for negated, field, word, sign, value in _TERM.findall(text):
         word = word.strip('"')
         if sign and not any(_values(one, word) for one in entries):
-            known = dict.fromkeys(k for x in entries for k in (*x.config, *x.manifest.summary))
-            known |= dict.fromkeys(PREFIX + k for x in entries for k in x.manifest.recipe)
-            hint = f"No run has a setting or a metric named {word!r}. {suggest(word, known)}"
+            hint = _unknown(entries, word)
         if value or not sign:  # else it is still being typed
             test = _test(word, field, sign, value.strip('"'))
             found = [one for one in found if test(one) != bool(negated)]
     return found, hint
+
+
+def sorted_by(entries: list[Entry], key: str, *, reverse: bool) -> list[tuple[Entry, Any]]:
+    """The entries, each with its value of a key, in the order of those. Missing ones come last."""
+    pairs = [(one, next(iter(_values(one, key)), None)) for one in entries]
+    if entries and not any(_values(one, key) for one in entries):
+        raise ValueError(_unknown(entries, key))
+    known = [(one, x) for one, x in pairs if x is not None and x == x]
+    are_numbers = all(isinstance(x, int | float) for _, x in known)
+    known.sort(key=lambda pair: pair[1] if are_numbers else str(pair[1]), reverse=reverse)
+    return known + [(one, x) for one, x in pairs if x is None or x != x]
+
+
+def _unknown(entries: list[Entry], key: str) -> str:
+    known = dict.fromkeys(k for x in entries for k in (*x.config, *x.manifest.summary))
+    known |= dict.fromkeys(PREFIX + k for x in entries for k in x.manifest.recipe)
+    return f"No run has a setting or a metric named {key!r}. {suggest(key, known)}"
 
 
 def _test(word: str, field: str, sign: str, value: str) -> Callable[[Entry], bool]:

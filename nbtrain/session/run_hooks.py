@@ -102,6 +102,7 @@ class RunHooks(Hooks):
             if self.was_lost:
                 handle.writer.report(step=self.recorded_step)
         finally:
+            handle.writer.report(divergence=status.divergence.cause if status.divergence else "")
             if status.error is not None:
                 handle.writer.report(error=f"{type(status.error).__name__}: {status.error!s:.500}")
             handle.end(outcome)

@@ -4,14 +4,14 @@ import itertools
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbtrain.tracking.format.config import flatten, plain_config
 from nbtrain.tracking.read import groups
 
 MAX_MEMBERS = 10_000
-_MAX_LABEL = 70
+_MAX_LABEL, _FEWEST_DIGITS, _TYPED_DIGITS = 70, 3, 6
 
 
 def expand(configs: Any) -> list[dict[str, Any]]:
@@ -42,10 +42,11 @@ def _check_count(count: int) -> None:
 
 
 def names(sweep: str, configs: list[dict[str, Any]]) -> list[str]:
-    """Names made of the settings, so that a resume finds a member when the lists have grown."""
+    """Names made of the settings, so that a resume finds a member when the lists have grown.
+    A long float has as few digits as tell the members apart."""
     flat = [flatten(plain_config(config)) for config in configs]
     for spell in str, repr:  # the second tells None from "None"
-        labels = [",".join(f"{k}={spell(x)}" for k, x in config.items()) for config in flat]
+        labels = [_label(config, spell) for config in flat]
         if len(set(labels)) == len(labels):
             break
     for label, count in Counter(labels).most_common(1):
@@ -55,6 +56,11 @@ def names(sweep: str, configs: list[dict[str, Any]]) -> list[str]:
                 "tells it apart, such as a seed, or a name in place of an object."
             )
     keys = groups.differing(flat)
+    for digits in range(_FEWEST_DIGITS, 17):
+        rounded = [{k: _rounded(x, digits) for k, x in config.items()} for config in flat]
+        if len(set(own := [_label(config, spell) for config in rounded])) == len(own):
+            labels, flat = own, rounded
+            break
 
     def short(label: str, config: dict[str, Any]) -> str:
         own = ",".join(f"{key}={config[key]}" for key in keys if key in config)
@@ -63,3 +69,13 @@ def names(sweep: str, configs: list[dict[str, Any]]) -> list[str]:
     pairs = zip(labels, flat, strict=True)
     labels = [x if len(x) <= _MAX_LABEL else short(x, config) for x, config in pairs]
     return [f"{sweep[:40]}-{label}" for label in labels]
+
+
+def _label(config: dict[str, Any], spell: Callable[[Any], str]) -> str:
+    return ",".join(f"{key}={spell(value)}" for key, value in config.items())
+
+
+def _rounded(value: Any, digits: int) -> Any:
+    """A float that was computed, with fewer digits. One that was typed stays."""
+    is_long = isinstance(value, float) and float(f"{value:.{_TYPED_DIGITS}g}") != value
+    return float(f"{value:.{digits}g}") if is_long else value

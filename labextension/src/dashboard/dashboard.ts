@@ -45,15 +45,25 @@ export class Dashboard {
   private detail: Snapshot | null = null;
   private asked = 0;
   private waiting = false;
+  /** Why the last query has failed, if it has. */
+  private failure = "";
+  private readonly source: Source;
   private cursor: Cursor | null = null;
   /** The runs around the cursor's step, from the source. */
   private read: Snapshot | null = null;
 
-  constructor(
-    host: HTMLElement,
-    private readonly source: Source,
-    { isReport = false } = {},
-  ) {
+  constructor(host: HTMLElement, given: Source, { isReport = false } = {}) {
+    const source: Source = (this.source = {
+      get canQuery() {
+        return given.canQuery;
+      },
+      get steering() {
+        return given.steering;
+      },
+      query: (query) => this.telling(given.query(query)),
+      order: (run, order) => given.order(run, order),
+      explain: (run, step) => given.explain(run, step),
+    });
     this.header = new Header(source, isReport);
     this.explanations = new Explanations(source);
     const choose = (step: number) => this.snapshot.compare || void this.explanations.ask(step);
@@ -98,6 +108,23 @@ export class Dashboard {
 
   destroy(): void {
     this.charts.destroy();
+  }
+
+  /** A part whose query fails does without the answer, and the dashboard says why. */
+  private async telling(answer: Promise<Snapshot>): Promise<Snapshot> {
+    try {
+      this.failure = "";
+      return await answer;
+    } catch (error) {
+      this.failure = `The details could not be read: ${(error as Error).message}`;
+      throw error;
+    } finally {
+      this.renderProblems();
+    }
+  }
+
+  private renderProblems(): void {
+    write(this.problem, [this.lost || this.failure, ...this.snapshot.notes].join(" ").trim());
   }
 
   private async refocus(): Promise<void> {
@@ -160,7 +187,7 @@ export class Dashboard {
     const { snapshot, charts } = this;
     const run = snapshot.runs[0];
     const shown = this.detail ?? snapshot;
-    write(this.problem, [this.lost, ...snapshot.notes].join(" ").trim());
+    this.renderProblems();
     this.changes.update(snapshot.runs, snapshot.compare);
     if (snapshot.compare || !run) {
       const { comparison, problem, changes, details } = this;

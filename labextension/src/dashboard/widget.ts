@@ -13,7 +13,7 @@ interface Model {
   get(name: "_blocking"): boolean;
   get(name: "_channel"): string;
   on(event: "change:_frame", listener: () => void): void;
-  on(event: "msg:custom", listener: (reply: Reply, buffers: DataView[]) => void): void;
+  on(event: "msg:custom", listener: (reply: Reply, buffers: ArrayBufferView[]) => void): void;
   send(message: object): void;
 }
 
@@ -22,9 +22,9 @@ const PATIENCE = 2000;
 /** It runs whether or not the widget has a view, and gives its frames to all that show them. */
 function initialize({ model }: { model: Model }): () => void {
   const own = channel(model.get("_channel"));
-  const waiting = new Map<string, (answer: [Reply, DataView[]]) => void>();
+  const waiting = new Map<string, (answer: [Reply, ArrayBufferView[]]) => void>();
   const ask = (message: object) =>
-    new Promise<[Reply, DataView[]]>((resolve) => {
+    new Promise<[Reply, ArrayBufferView[]]>((resolve) => {
       const id = `${Math.random()}`; // all pages that show a widget get all replies
       waiting.set(id, resolve);
       model.send({ ...message, id });
@@ -37,7 +37,11 @@ function initialize({ model }: { model: Model }): () => void {
     blocking: model.get("_blocking"),
     heard: 0,
     frame: decode(model.get("_frame")),
-    query: async (query) => decode((await ask({ type: "query", ...query }))[1][0]!),
+    query: async (query) => {
+      const [{ error }, [answer]] = await ask({ type: "query", ...query });
+      if (!answer) throw new Error(error);
+      return decode(answer);
+    },
     explain: async (run, step) => (await ask({ type: "explain", run, step }))[0],
     // A kernel that is busy with a cell reads this afterwards.
     order: async (run, order) => {

@@ -56,6 +56,7 @@ class Progress:
     memory: list[list[int]] = field(default_factory=list)  # per replica: peak and limit, in bytes
     lr_scale: float = 1.0
     error: str = ""  # that has ended the last fit
+    divergence: str = ""  # by what the last fit is known to have diverged, such as "loss is nan"
     fit: str = ""  # a random id of the running fit
     controls: list[str] = field(default_factory=list)  # the orders that it takes
     receipts: list[dict[str, Any]] = field(default_factory=list)  # for its latest orders

@@ -111,7 +111,12 @@ class _Live(Display):
         raise NotImplementedError
 
     def _finish(self) -> None:
+        self._print_texts()
         plain.write(text.full(self._view_model.snapshot(text.BYTES)))
+
+    def _print_texts(self) -> None:
+        while self._listener.texts:
+            plain.write(text.logged(self._listener.texts.popleft()))
 
 
 class _Widget(_Live):
@@ -142,6 +147,7 @@ class _Lines(_Live):
 
     def _draw(self) -> None:
         version = self._view_model.update()
+        self._print_texts()
         if time.monotonic() > self._next_line and version != self._printed:
             self._next_line, self._printed = time.monotonic() + text.LINE_PERIOD, version
             plain.write(text.progress_line(self._view_model.snapshot(text.BYTES).runs[0]))
@@ -155,6 +161,10 @@ class _Bar(_Live):
 
     def _draw(self) -> None:
         self._view_model.update()
+        if self._listener.texts:  # they go above the bar
+            self._screen.close()
+            self._print_texts()
+            self._open()
         self._screen.show(self._view_model.snapshot(text.BYTES))
 
     def _finish(self) -> None:

@@ -1,6 +1,5 @@
 """The dashboard as an ipywidget. The front end is labextension/src/dashboard/widget.ts."""
 
-import contextlib
 import threading
 import time
 import uuid
@@ -87,12 +86,12 @@ class Dashboard(anywidget.AnyWidget):
             found = explainers.answer(str(message.get("run")), message.get("step") or 0)
             self.send({"id": message.get("id"), **found})
         elif message.get("type") == "query":
-            answer = []
-            # After an error, the page does without.
-            with self._view_model.lock, contextlib.suppress(ValueError, OSError):
-                snapshot = self._view_model.snapshot(2 * LIVE_BYTES, Query.parse(message))
-                answer.append(wire.encode(snapshot))
-            self.send({"id": message.get("id")}, answer)
+            try:
+                with self._view_model.lock:
+                    snapshot = self._view_model.snapshot(2 * LIVE_BYTES, Query.parse(message))
+                self.send({"id": message.get("id")}, [wire.encode(snapshot)])
+            except (ValueError, OSError) as error:
+                self.send({"id": message.get("id"), "error": str(error)[:500]}, [])
 
 
 def following(sources: list[RunSource], *, compare: bool, group_by: Any = AUTO) -> Dashboard:

@@ -16,6 +16,7 @@ from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
 from nbtrain.views.model.snapshot import TensorView
 
 _KEYS_AT_ONCE = 8
+_UNSHOWN_TEXTS = 64
 _KEPT_KEYS = 16  # a run with more is read anew for each zoom, and only in part
 
 
@@ -119,6 +120,7 @@ class Listener(Follower):
         self._writer = source.writer
         self._heard: deque[Record] = deque()
         self._heard_until = self._rewinds = -1
+        self.texts: deque[Record] = deque(maxlen=_UNSHOWN_TEXTS)  # for a display to take
 
     def start(self) -> None:
         writer = self._writer
@@ -127,6 +129,7 @@ class Listener(Follower):
             self._cursor, self._rewinds = None, writer.rewinds
             super()._take_in()
         self._heard, self._listening = deque(), True
+        self.texts.clear()
         writer.listen(self._heard)
 
     def stop(self) -> None:
@@ -146,6 +149,7 @@ class Listener(Follower):
         writer.collect(wait=False)
         heard = [self._heard.popleft() for _ in range(len(self._heard))]
         self._read += len(heard)
+        self.texts.extend(record for record in heard if record.kind == records.TEXT)
         self.manifest = writer.manifest()
         self.downsampled.add(heard)
         if self.downsampled.out_of_order or self._rewinds != writer.rewinds:

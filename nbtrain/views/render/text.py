@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nbtrain.tracking.format.records import Record
 from nbtrain.views.model.snapshot import RunView, Snapshot
 from nbtrain.views.render import diff, tables
 from nbtrain.views.render.plain import align, number, printable
@@ -9,11 +10,22 @@ from nbtrain.views.render.plain import align, number, printable
 BYTES = 80_000  # of a snapshot that is enough for text
 LINE_PERIOD = 10.0
 _STABLE_DIGITS = 3
+_TEXT_CHARACTERS = 2000
 
 
 def progress_line(run: RunView) -> str:
     values = [f"{series.key} {number(series.last)}" for series in run.series[:4]]
     return _headline(run, [*tables.facts(run)[:4], *values])
+
+
+def logged(record: Record) -> str:
+    """Some logged texts, each after its key and its step. Further lines are indented."""
+    lines = []
+    for step, value in zip(record.steps.tolist(), record.values, strict=True):
+        value = value if len(value) <= _TEXT_CHARACTERS else f"{value[:_TEXT_CHARACTERS]}…"
+        own = f"{record.key} at step {step:,}: {value}".splitlines()
+        lines.append("\n  ".join(map(printable, own)))
+    return "\n".join(lines)
 
 
 def full(snapshot: Snapshot) -> str:

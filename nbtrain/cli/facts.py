@@ -1,0 +1,53 @@
+"""What the command line knows of a run, as JSON takes it."""
+
+import time
+from typing import Any
+
+from nbtrain.api.run import Run
+from nbtrain.tracking.manage import tags
+
+
+def brief(run: Run) -> dict[str, Any]:
+    """What `ls` gives. It reads no record."""
+    manifest = run._source.manifest()
+    created = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(manifest.created))
+    named = ("name", "status", "step", "config", "recipe", "summary")
+    kept = {name: getattr(manifest, name) for name in named}
+    marks = tags.read(run._source.folder)._asdict()
+    return kept | {"path": str(run.path), "created": created} | marks
+
+
+def whole(run: Run) -> dict[str, Any]:
+    """What `show` gives."""
+    from nbtrain.tracking.format import records
+
+    reader, texts = run._source.reader(), {}
+    for key in reader.keys(records.TEXT):
+        if (series := reader.series(records.TEXT, key, keep=False)) is not None:
+            texts[key] = {"step": int(series.steps[-1]), "text": series.values[-1]}
+    return brief(run) | {
+        "provenance": run.provenance,
+        "error": run._source.known.progress.error or None,
+        "divergence": divergence(run),
+        "changes": [change._asdict() for change in run._source.changes()],
+        "texts": texts,
+    }
+
+
+def divergence(run: Run) -> dict[str, Any] | None:
+    """How a fit has diverged, what a replay has found behind that, and the lines to go on with."""
+    from nbtrain.tracking.format import records
+    from nbtrain.tracking.format.explanations import Summary
+
+    manifest = run._source.manifest()
+    if manifest.status != "diverged":
+        return None
+    step, sign = manifest.step, manifest.progress.divergence or "the loss is not finite"
+    stored = map(Summary.loads, run._source.reader().notes(records.EXPLANATION).values())
+    found = [one for one in stored if one and one.lines and one.step in (step - 1, step)]
+    first = f"Build the Trainer as it was, with resume=nbtrain.Run({str(run.path)!r})."
+    facts = {"step": step, "sign": sign, "cause": None, "advice": f"{first} To find the cause:"}
+    facts["lines"] = ["print(trainer.explain(data=data))"]
+    for one in found[-1:]:
+        facts |= {"cause": one.sentence, "advice": f"{first} {one.advice}", "lines": one.lines}
+    return facts

@@ -19,12 +19,11 @@ if __name__ == "__main__":
 
     import nbtrain
     from benchmarks import workloads
-    from tests.heavy.language_model import run_cells
 
     name, bounds = sys.argv[1:]
     topology = topologies.get_topology_desc(name, "tpu", chips_per_host_bounds=json.loads(bounds))
     mesh = jax.sharding.Mesh(np.array(topology.devices), ("data",))
-    gpt2, rows = run_cells("class Gpt2"), 8 * mesh.size
+    rows = 8 * mesh.size
 
     def images(*shape):
         return {
@@ -36,14 +35,24 @@ if __name__ == "__main__":
         "tokens": np.zeros((4 * rows, 129), np.int32),
         "mask": np.ones((4 * rows, 129), np.int32),
     }
-    language_model = functools.partial(nnx.eval_shape, lambda: gpt2["Gpt2"](nnx.Rngs(0)))
+
+    def in_bfloat16():
+        graph, state = nnx.split(workloads.Transformer())
+        return nnx.merge(graph, jax.tree.map(lambda x: x.astype("bfloat16"), state))
+
+    def next_token(model, batch):
+        logits = model(batch["tokens"][:, :-1]).astype("float32")
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
+        return nbtrain.Weighted(loss, batch["mask"][:, 1:])
+
+    tuning = functools.partial(nnx.eval_shape, in_bfloat16), next_token, text
     jobs = {
         "mlp": (lambda: workloads.mlp(784, 256), workloads.loss_fn, images(784), {}),
         "cnn": (workloads.Cnn, workloads.loss_fn, images(28, 28, 1), {}),
-        "language model": (language_model, gpt2["loss_fn"], text, {"trainable": nnx.LoRAParam}),
+        "language model": (*tuning, {"trainable": nnx.PathContains("attention")}),
     }
     if mesh.size == 8:
-        jobs["fsdp"] = language_model, gpt2["loss_fn"], text, {"fsdp": True, "accumulate": 2}
+        jobs["fsdp"] = *tuning, {"fsdp": True, "accumulate": 2}
 
     def loss_alone(model, batch):
         return workloads.loss_fn(model, batch)[0]
@@ -66,11 +75,11 @@ if __name__ == "__main__":
     found = {}
     for job, (model, loss_fn, data, options) in jobs.items():
         trainer = nbtrain.Trainer(model(), optax.adam(1e-3), loss_fn, mesh=mesh, **options)
-        if job == "guard":  # as under fit(skip="non-finite")
-            trainer._session.executor = functools.partial(trainer._session.executor, guard=True)
         arrays = nbtrain.Arrays(data, rows, shuffle=True)
-        report = trainer.dry_run(list(arrays) if job == "host-fed" else arrays)
+        skip = "non-finite" if job == "guard" else ()
+        report = trainer.dry_run(list(arrays) if job == "host-fed" else arrays, skip=skip)
         transfers = ("outfeed(", "infeed(", "is_host_transfer=true", "callback", "MoveToHost")
+        data_bytes = arrays._contents.whole.device_bytes(trainer._session.live.mesh)
         found[job] = {
             "devices": mesh.size,
             "loops": report.hlo.count(" while("),
@@ -78,7 +87,7 @@ if __name__ == "__main__":
                 word for word in transfers if word in report.hlo.split("StackFrames")[-1]
             ],
             "collectives": report.collectives,
-            "data MiB": round(arrays._whole.device_bytes(trainer._session.live.mesh) / 2**20),
+            "data MiB": round(data_bytes / 2**20),
             "MiB": round(report.memory_per_device / 2**20),
         }
     print("RESULT", json.dumps(found), jax.__version__)

@@ -58,7 +58,7 @@ check-front-end:
 test-colab test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST) $(CORE) -k "not schedule"
 
-test-all: test test-colab test-newest .venv/.heavy .venv-widgets7/.ready
+test-all: test test-colab test-newest .venv/.heavy .venv-widgets7/.ready .venv-tunix/.ready
 	@$(MAKE) --no-print-directory .venv-tpu/.ready || echo "libtpu cannot be installed here, so the TPU compiler's test will be skipped."
 	$(BIN)/python $(PYTEST) -m slow
 	$(BIN)/python -m pytest -m heavy
@@ -85,8 +85,9 @@ accelerator:
 	exit $$failed
 
 # Runs the notebooks again, and stores the outputs that nbval compares.
-notebooks: .venv/.heavy
-	$(BIN)/python -m tests.record_notebooks
+notebooks: .venv/.heavy .venv-tunix/.ready
+	$(BIN)/python -m tests.record_notebooks $(filter-out %/fine-tune.ipynb,$(wildcard notebooks/*.ipynb))
+	.venv-tunix/bin/python -m tests.record_notebooks notebooks/fine-tune.ipynb
 
 screenshots: .venv/.test
 	$(BIN)/python -m tests.screenshots
@@ -133,6 +134,14 @@ $(BASE): pyproject.toml
 	$(call environment,.venv-widgets7,$(PYTHON))
 	.venv-widgets7/bin/pip install --quiet -c colab-pins.txt -e . "jupyterlab<4" "jupyterlab_widgets<2" pytest
 	rm -rf .venv-widgets7/share/jupyter/labextensions/nbtrain
+	@touch $@
+
+# For the fine-tuning notebook, which installs in the same order. Tunix asks for an older safetensors
+# than nbtrain does, so pip reports a conflict. Both work with the newer one.
+.venv-tunix/.ready: pyproject.toml
+	$(call environment,.venv-tunix,$(COLAB_PYTHON))
+	.venv-tunix/bin/pip install --quiet google-tunix==0.1.8
+	.venv-tunix/bin/pip install --quiet -e . nbclient nbval
 	@touch $@
 
 # libtpu asks the cloud's metadata address for settings once JAX starts. Only tests/heavy/test_tpu.py

@@ -31,6 +31,12 @@ def need_module(name):
     return importlib.import_module(name)
 
 
+def need_python(environment):
+    """The interpreter of one of the Makefile's further environments."""
+    need((ROOT / environment / ".ready").exists(), f"make {environment}/.ready")
+    return ROOT / environment / "bin/python"
+
+
 def eventually(condition, timeout=90):
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, need, output_of, process
+from tests.support import need_python, output_of, process
 
 pytestmark = pytest.mark.heavy
 
@@ -25,8 +25,7 @@ ISOLATED = {
 def test_the_tpu_compiler_accepts_the_chunk_programs(topology, chips):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-n", "true"]).returncode:
         pytest.skip("needs `unshare -n`")
-    python = ROOT / ".venv-tpu/bin/python"
-    need((ROOT / ".venv-tpu/.ready").exists(), "make .venv-tpu/.ready")
+    python = need_python(".venv-tpu")
     bounds = "[1, 1, 1]" if chips == 1 else "[2, 2, 1]"
     command = ["unshare", "-n", python, "-m", "tests.heavy.tpu_job", topology, bounds]
     output = output_of(process(command, env=ISOLATED), timeout=1800)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.browser import write_notebook
-from tests.support import ROOT, need_module, output_of, process
+from tests.support import ROOT, need_module, need_python, output_of, process
 
 HEAVY = (
     "fine-tune",
@@ -27,16 +27,16 @@ FIT = """
 """
 
 
-def run(*words, code=0):
+def run(*words, code=0, python=sys.executable):
     env = {"NBTRAIN_DISPLAY": "", "JAX_NUM_CPU_DEVICES": "2" * ("job.ipynb" in words) or "1"}
-    return output_of(process([sys.executable, "-m", *words], env=env), code, timeout=1200)
+    return output_of(process([python, "-m", *words], env=env), code, timeout=1200)
 
 
 def nbval(name, code=0):
     need_module("nbval")
-    return run(
-        "pytest", "--nbval", "--nbval-current-env", "-p", "no:cacheprovider", name, code=code
-    )
+    python = need_python(".venv-tunix") if name == "fine-tune.ipynb" else sys.executable
+    options = "--nbval", "--nbval-current-env", "-p", "no:cacheprovider"
+    return run("pytest", *options, name, code=code, python=python)
 
 
 @pytest.mark.parametrize(

@@ -136,12 +136,10 @@ $(BASE): pyproject.toml
 	rm -rf .venv-widgets7/share/jupyter/labextensions/nbtrain
 	@touch $@
 
-# For the fine-tuning notebook, which installs in the same order. Tunix asks for an older safetensors
-# than nbtrain does, so pip reports a conflict. Both work with the newer one.
+# For the fine-tuning notebook. Tunix limits the versions of JAX and safetensors.
 .venv-tunix/.ready: pyproject.toml
 	$(call environment,.venv-tunix,$(COLAB_PYTHON))
-	.venv-tunix/bin/pip install --quiet google-tunix==0.1.8
-	.venv-tunix/bin/pip install --quiet -e . nbclient nbval
+	.venv-tunix/bin/pip install --quiet -e . google-tunix==0.1.8 nbclient nbval
 	@touch $@
 
 # libtpu asks the cloud's metadata address for settings once JAX starts. Only tests/heavy/test_tpu.py

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nbtrain.engine.interrupts import held_back
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import is_key, is_weak
 from nbtrain.engine.models.adapter import replaced
@@ -92,9 +93,10 @@ class Held:
 
     def give_to(self, live: LiveState) -> None:
         """Make it the live state, which gets the arrays once it needs them."""
-        live.release(self.outline, self._leaf)
-        if self._parked is not None:
-            gc.collect()  # NNX's walks over a model leave cycles that hold its arrays
+        with held_back():
+            live.release(self.outline, self._leaf)
+            if self._parked is not None:
+                gc.collect()  # NNX's walks over a model leave cycles that hold its arrays
 
     def _leaf(self, i: int) -> Any:
         leaf = self.outline.leaves[i]
@@ -109,4 +111,5 @@ def making_room(live: LiveState, shared: Container[int] | None = None) -> Iterat
             (held := Held(live.value, shared)).give_to(live)
             yield held
         finally:
-            live.take_back()
+            with held_back():
+                live.take_back()

@@ -67,8 +67,9 @@ class Reader:
                 self._checksums = dict(json.loads(metadata.get("nbtrain_checksums", "{}")))
         except (safetensors.SafetensorError, ValueError, TypeError) as error:
             raise ValueError(
-                f"{where} is not a whole safetensors file ({error}). nbtrain reads no pickles: "
-                "convert a PyTorch file with safetensors.torch.save_file."
+                f"{where} is not a whole safetensors file ({error}). If it was cut short, or is a "
+                "Git LFS pointer, get it anew. nbtrain reads no pickles: convert a PyTorch file "
+                "with safetensors.torch.save_file."
             ) from None
         version = metadata.get("nbtrain_format", str(FORMAT))
         if not version.isdecimal() or int(version) > FORMAT:

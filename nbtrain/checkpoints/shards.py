@@ -14,9 +14,10 @@ _NUMBERED = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 
 def chosen_in(folder: Folder) -> list[str]:
     """The names in a folder that stand for its model: an index, one file, or numbered shards."""
-    names = sorted(folder.listing())
+    names = sorted(name for name in folder.listing() if not name.startswith("."))  # as macOS's
     indexes = [name for name in names if name.endswith(INDEX)]
-    files = indexes or [name for name in names if name.endswith(".safetensors")]
+    wholes = [name for name in names if f"{name}.index.json" in indexes]  # such as a later export
+    files = indexes + wholes or [name for name in names if name.endswith(".safetensors")]
     sets = {match and match.groups() for match in map(_NUMBERED.fullmatch, files)}
     if len(files) > 1 and (len(sets) > 1 or None in sets):
         raise ValueError(f"{folder.location} holds several models: {files[:5]}. Name one file.")

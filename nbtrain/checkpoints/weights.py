@@ -56,10 +56,15 @@ def from_safetensors(files: dict[str, Reader], where: str) -> Source:
 
 
 def convert_all(convert: Any, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-    new = convert(arrays)
-    if not isinstance(new, Mapping) or not all(isinstance(name, str) for name in new):
+    if not callable(convert):
+        raise TypeError(f"convert must be a function of a dict of arrays, not {convert!r:.80}.")
+    new = convert({k: x if x.flags.writeable else x.copy() for k, x in arrays.items()})
+    if not (isinstance(new, Mapping) and new and all(isinstance(name, str) for name in new)):
         raise TypeError(f"convert must return a dict of arrays by name, not {new!r:.80}.")
-    return {name: np.asarray(array, order="C") for name, array in new.items()}
+    found = {name: np.asarray(array, order="C") for name, array in new.items()}
+    for name in (name for name, array in found.items() if array.dtype.kind in "OUS"):
+        raise TypeError(f"convert returned {new[name]!r:.60} for {name}, and no array of numbers.")
+    return found
 
 
 def converted(source: Source, convert: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Source:

@@ -3,8 +3,10 @@
 Everywhere else an exception could come between a donation and its result, and lose the state.
 """
 
+import contextlib
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -43,6 +45,23 @@ def interruptible(function: Callable[..., T], *args: Any) -> T:
             reader.is_in_users_code = False
             if reader.is_abandoned:
                 raise StalledError
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """An Interrupt lands after this block. Inside, it would leave a state half moved, or be lost in
+    a finalizer."""
+    before, heard = signal.getsignal(signal.SIGINT), list[int]()
+    if threading.current_thread() is not threading.main_thread() or not callable(before):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: heard.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if heard:
+            signal.raise_signal(signal.SIGINT)
 
 
 def read_from_a_loader(read: Callable[..., None], *args: Any) -> None:

@@ -1,7 +1,8 @@
 """A Trainer's current state, kept in step with the user's own model and optimizer."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +69,17 @@ class LiveState:
             self.lend()
             state = self.value
         return LiveState.of(state, self.mesh)
+
+    @contextlib.contextmanager
+    def as_if(self, other: "LiveState") -> Iterator[None]:
+        """Be the other meanwhile, with its model and its optimizer."""
+        own = dict(vars(self))
+        try:
+            vars(self).update(vars(other), dispatching=self.dispatching)
+            yield
+        finally:
+            vars(other).update(vars(self), dispatching=other.dispatching)
+            vars(self).update(own)
 
     def update(self, **fields: Any) -> None:
         """Change what is not an array."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrain.engine.models.adapter import ModelGraph
+from nbtrain.engine.models.shadows import AVERAGE
 from nbtrain.engine.row_losses import RowLosses
 
 Change = tuple[str, Any]  # such as ("lr_scale", 0.3). JSON takes the value
@@ -104,6 +105,9 @@ class TrainState(NamedTuple):
 
     def arrays(self) -> dict[str, Any]:
         return dict(zip(self.graph.names, self.leaves, strict=True))
+
+    def seen_by_evaluation(self) -> dict[str, Any]:
+        return {k: x for k, x in self.arrays().items() if k.startswith(("model.", AVERAGE))}
 
     def frozen(self) -> set[int]:
         """The parameters that no step changes."""

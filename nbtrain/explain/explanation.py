@@ -22,13 +22,17 @@ from nbtrain.replay import locating
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Attempt, Replay, most_exact
 from nbtrain.replay.rereading import Rereader
-from nbtrain.tracking.format import records
+from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format.explanations import Summary
 from nbtrain.views.model.table_pictures import thumbnail
 from nbtrain.views.render import explanation as view
 from nbtrain.views.render.plain import number
 
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 5, 9, 80
+_OVERFLOW = (
+    "the scaled gradient overflowed float16 at step {:,}, so that step was skipped and the loss "
+    "scale halved. Now and then, that is how the scale is found."
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -110,7 +114,11 @@ def explain(
         prober, lines = Prober(past.live.mesh), remedy.Lines(past, data, trainer_name)
         seen = Inspection(before, attempt, prober, history, shows_data=is_asked_for)
         layers = seen.layers
-        way = remedy.find(seen, replay, prober, lines) if is_faithful else remedy.Remedy()
+        way = remedy.Remedy()
+        if history.skips.get(attempt.step) == changes.OVERFLOW:
+            way = remedy.Remedy(cause=_OVERFLOW.format(attempt.step))
+        elif is_faithful:
+            way = remedy.find(seen, replay, prober, lines)
         replay.park()
     examples = seen.examples.table(seen.order, prober.rows_of(attempt).each)
     summary = _summary(seen, examples, is_faithful, caveat, way, lines.preface())

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from nbtrain._checks import warn
 from nbtrain.engine import errors, hosts
 from nbtrain.engine.data import sources
 from nbtrain.engine.data.arrays import Arrays
@@ -19,7 +20,16 @@ from nbtrain.engine.execute import results
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.models.adapter import Changes, ModelGraph
 from nbtrain.engine.row_losses import RowLosses
-from nbtrain.engine.step.metrics import Measures, Rows, Tensor, Values, Weighted, row_sums
+from nbtrain.engine.step.metrics import (
+    Mean,
+    Measures,
+    Rows,
+    Tensor,
+    Values,
+    Weighted,
+    reduce,
+    row_sums,
+)
 from nbtrain.engine.step.steps import Step, StepInput, Steps
 from nbtrain.tracking.format import examples
 from nbtrain.tracking.format.images import Image
@@ -28,7 +38,8 @@ from nbtrain.views.render import gallery
 
 _PICTURE_BYTES = 64 * 2**20  # of a loader's worst rows. Twice that is held between two siftings
 _TEXT_CHARACTERS = 500
-_WEIGHT = "\0weight"
+_WEIGHT, _OF_THE_BATCH = "\0weight", "\0batch"  # of the loss
+_OTHER_MEAN = 0.05
 
 Table = dict[str, np.ndarray]
 
@@ -59,9 +70,11 @@ class RowStep(Step):
             raise NoLossError(
                 f"examples sorts the rows by their loss, and {self.function.role} returns none."
             )
-        if not _array(values[loss]).ndim:
-            values = self._one_by_one(graph, leaves, given, values)
         found: Measures = OrderedDict()
+        mean = reduce(loss, values[loss], rows)  # it raises if the first axis is not the rows
+        if isinstance(mean, Mean) and not _array(values[loss]).ndim:
+            values = self._one_by_one(graph, leaves, given, values)
+            found[_OF_THE_BATCH] = Tensor(jnp.full(rows.total, mean.value()), "each")
         for name, value in sorted(values.items(), key=lambda pair: pair[0] != loss):
             is_each = not isinstance(value, Tensor) or (value.reduce, value.x.ndim) == ("each", 1)
             if is_each and (array := _array(value)).shape[:1] == (rows.total,):
@@ -106,8 +119,16 @@ def examples_of(executor: Executor, steps: Steps, data: Any, seen: RowLosses | N
     read = _of_arrays if isinstance(data, Arrays) else _of_a_loader
     run = functools.partial(_pass, executor, steps)
     metrics, columns, pictures, digest = read(executor, run, data)
-    weights = metrics.pop(_WEIGHT, None)
+    weights, together = metrics.pop(_WEIGHT, None), metrics.pop(_OF_THE_BATCH, None)
     losses = metrics.pop(next(iter(metrics))).astype(float)
+    if together is not None and abs(losses.mean() - together.mean()) > _OTHER_MEAN * abs(
+        together.mean()
+    ):
+        warn(
+            f"The function's loss is {together.mean():.3g} for whole batches, and "
+            f"{losses.mean():.3g} for each row alone, which is what this table has. Return one "
+            "loss for each row."
+        )
     own = [*([pictures] if pictures else []), ("loss", losses)]
     if seen is not None and seen.data == digest:
         own.append(("mean_loss", examples.mean_losses(seen.arrays())))
@@ -162,7 +183,7 @@ def _of_a_loader(executor: Executor, run: Any, data: Any) -> Any:
 
     parts = []
     for part in run(open_feed(batches(), executor.live)):
-        losses = next(x for name, x in part.items() if name != _WEIGHT)
+        losses = next(x for name, x in part.items() if name not in (_WEIGHT, _OF_THE_BATCH))
         worst.add([waiting.popleft() for _ in losses], losses)
         parts.append(part)
     return _joined(parts), list(_joined(singles).items())[1:], worst.column(), None

@@ -6,6 +6,8 @@ import numbers
 import re
 import time
 
+import numpy as np
+
 from nbtrain.engine.execute.clock import Clock
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -14,7 +16,7 @@ _MARGIN, _MOST_MARGIN = 0.01, 60.0  # of the whole time, and in seconds
 
 
 def seconds_of(given: object) -> float | None:
-    seconds = given
+    seconds = given / np.timedelta64(1, "s") if isinstance(given, np.timedelta64) else given
     if isinstance(given, datetime.timedelta):
         seconds = given.total_seconds()
     elif isinstance(given, str) and re.fullmatch(f"({_PART})+", text := given.strip().lower()):

@@ -30,6 +30,9 @@ class Hooks:
     def while_busy(self, total_steps: int | None, flops_per_example: float) -> None:
         """The device has work, so the host has time to draw."""
 
+    def before_evaluations(self) -> None:
+        """The callbacks have had a chunk's event, and its evaluations would be next."""
+
     def phase(self, name: str | None) -> None:
         """The host turns to something else, such as "evaluating". None ends "compiling"."""
 

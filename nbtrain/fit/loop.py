@@ -144,6 +144,8 @@ class Fit:
         # Emit. The events wait for the next dispatch, unless somebody needs them now.
         if chunk.steps:
             yield from self._pending.chunk(self._at, chunk)
+            with self.status:
+                self._hooks.before_evaluations()
         yield from self._emit_what_is_due(chunk.steps > 0, epoch_ended)
         if not (staged and self._may_go_ahead(chunk, length)):
             yield from self._pending.drain()

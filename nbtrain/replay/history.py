@@ -27,6 +27,7 @@ class History:
         self.changes = changes.listed(changes.by_step(notes(records.CHANGES)))
         self.skips: dict[int, str] = notes(records.SKIPS)
         self.digests: dict[int, str] = notes(records.DIGEST)
+        self.edited: dict[int, str] = notes(records.EDITED)
         self._programs = [
             (step, *text.partition(" ")[::2]) for step, text in notes(records.PROGRAMS).items()
         ]

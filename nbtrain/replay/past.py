@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from nbtrain.checkpoints import contents
 from nbtrain.checkpoints.parking import Held, making_room
 from nbtrain.engine import digests
-from nbtrain.engine.live import is_released
+from nbtrain.engine.live import LiveState, is_released
+from nbtrain.engine.models.adapter import ModelGraph
 from nbtrain.engine.state import TrainState
 from nbtrain.replay.history import History
 from nbtrain.session.journal import Setup
@@ -36,6 +37,7 @@ class Past:
         self.live, self.handle, self.journal = session.live, session.handle, session.journal
         self.last_fit, self.progress = session.last_fit.args, ProgressLine()
         self._own: Held | None = None  # the Trainer's state, while that is parked
+        self._shown: tuple[ModelGraph, ModelGraph, LiveState] | None = None  # a graph, and its copy
 
     @contextlib.contextmanager
     def replaying(self, *, is_making_room: bool) -> Iterator[None]:
@@ -97,15 +99,21 @@ class Past:
 
     @contextlib.contextmanager
     def showing(self, state: TrainState) -> Iterator[None]:
-        """Give the Trainer and the user's model an earlier state meanwhile, as far as it fits."""
+        """Give the Trainer an earlier state meanwhile, in a model and an optimizer as they were.
+        The user's own model gets its arrays too, since a function may close over that."""
         assert self._own is not None
         own, arrays = self._own.outline, state.arrays()
         shapes = {k: x.shape for k, x in zip(own.graph.names, own.graph.structs, strict=True)}
-        shown = own.with_arrays({k: x for k, x in arrays.items() if shapes.get(k) == x.shape})
+        if self._shown is None or self._shown[:2] != (state.graph, self._shown[2].value.graph):
+            earlier = LiveState.of(state, self.live.mesh)
+            self._shown = state.graph, earlier.value.graph, earlier
+        self._shown[2].assign(state._replace(graph=self._shown[1]))
         try:
-            self.live.assign(shown._replace(counts=state.counts, lr_scale=state.lr_scale))
-            self.live.take_back()
-            yield
+            self.live.assign(
+                own.with_arrays({k: x for k, x in arrays.items() if shapes.get(k) == x.shape})
+            )
+            with self.live.as_if(self._shown[2]):
+                yield
         finally:
             self._own.give_to(self.live)
 

@@ -32,6 +32,7 @@ from nbtrain.tracking.format import changes, records
 
 T = TypeVar("T")
 _OF_CODE = ("optimizer", "trainable", "loss_fn", EDITED[0])
+_OF_THE_STATE = ("ema", "master_weights")
 _SAME_BITS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
 UNCONFIRMED = (
     "The code or the start is not what it was, and the run has no later state within reach by "
@@ -107,6 +108,12 @@ class Replay:
                 f'bits need XLA_FLAGS="{_SAME_BITS}", for the run and for its replay.'
             )
         reasons = list(self._doubts)
+        for one in self._history.changes:
+            if one.name in _OF_THE_STATE and one.step > self._first and not self.is_exact:
+                return (
+                    f"The run changed {one.name} at step {one.step:,}. Earlier steps need a "
+                    "Trainer with the earlier setting."
+                )
         if self._other_state is not None and not self._parted:
             reasons.append(
                 f"Its metrics agree, but its state after step {self._other_state:,} is not the "
@@ -249,11 +256,15 @@ class Replay:
     def _start(self, step: int, *, afresh: bool = False) -> None:
         is_on_the_way = not afresh and self._executor and self.state.counts.step <= step
         at, misfit = self.state.counts.step if is_on_the_way else -1, False
+        damage: Exception | None = None
         for start in (one for one in self.past.starts if at < one.step <= step):
             try:
                 return self._start_from(start, self._history.stretch_after(start.step))
             except (MismatchError, OSError) as error:
                 misfit |= isinstance(error, MismatchError)
+                damage = error
+        if at < 0 and damage is not None and not misfit:
+            raise UnreachableError(f"{self._lacks_a_state(step)} One could not be read: {damage}")
         if at < 0:
             raise self._lacks_functions(step) if misfit else self._lacks_a_state(step)
 

@@ -26,7 +26,8 @@ class Advice:
         """The end of a sentence. `first` is a call of the Trainer's that must come before."""
         if self.trainer is None:
             schedule = self._options.schedule
-            budget = "max_time=" if schedule.last_epoch is None else f"epochs={schedule.last_epoch}"
+            epochs = schedule.last_epoch
+            budget = "a new max_time" if epochs is None else f"epochs={epochs}"
             budget = budget if schedule.last_step is None else f"max_steps={schedule.last_step}"
             resuming = f"name={self._run_name!r}, resume=True"
             return f"build the Trainer with {resuming}, and fit with {budget}."

@@ -158,6 +158,17 @@ class Journal:
             self._digested, digest = state.counts.step, digests.of_arrays(state.arrays())
             self.handle.writer.add(records.NOTE, records.DIGEST, state.counts.step, digest)
 
+    def note_a_callbacks_edit(self) -> None:
+        """Record what this step's evaluation would see, if that is not what the step has left.
+        No digest can stand for other functions, or for other plain attributes."""
+        state, now, used = self._live.value, self.setup(), self._used
+        if state.edited or now is not used:
+            has_new_arrays = any(name in ("optimizer", "trainable") for name, _ in state.changes)
+            is_alike = now.eval is used.eval and (now.graph is used.graph or has_new_arrays)
+            is_known = is_alike and not hosts.several()
+            digest = digests.of_arrays(state.seen_by_evaluation()) if is_known else ""
+            self.handle.writer.add(records.NOTE, records.EDITED, state.counts.step, digest)
+
     def write_stretches(self, last_step: int) -> None:
         """Record the stretches that begin with this step or an earlier one."""
         while self._unwritten and self._unwritten[0].step < last_step:

@@ -14,6 +14,8 @@ from nbtrain.fit.options import FitOptions
 from nbtrain.session.recipe.book import RecipeBook
 from nbtrain.session.run_handle import RunHandle
 
+_FIRST_WEIGHTS_SHARE = 0.1
+
 
 def preflight(
     executor: Executor,
@@ -53,6 +55,7 @@ def preflight(
             'no metric of step_fn has "loss" in its name, so none is watched for NaN. '
             "Rename one, or pass stop_on_nan=False."
         )
+    _notice_a_slow_average(executor.live, options)
     with handle.failing_early():
         handle.open()
         if options.saving.at_end or options.saving.best is not None:
@@ -61,6 +64,17 @@ def preflight(
     # Before a callback, or another cell, can change what the user's functions read.
     if options.synchronous or options.background:
         executor.programs.trace_ahead(options.known_programs(executor.live.value.counts))
+
+
+def _notice_a_slow_average(live: LiveState, options: FitOptions) -> None:
+    decay, at = live.value.graph.shadows.ema, live.value.counts
+    total = None if decay is None or at.step else options.total_steps(at)
+    if decay and total and decay**total > _FIRST_WEIGHTS_SHARE:
+        notice(
+            f"with ema={decay}, the first weights are still {decay**total:.0%} of the average "
+            f"after these {total:,} steps, and evaluation and export use it. Lower ema if the run "
+            "is to end there."
+        )
 
 
 def _take_column_orders(live: LiveState, feed: Feed, inherited: ColumnOrders | None) -> None:

@@ -135,6 +135,10 @@ class RunHooks(Hooks):
         self.draw()
         self._profiler.after_dispatch()
 
+    def before_evaluations(self) -> None:
+        if self._options.is_heard:
+            self._journal.note_a_callbacks_edit()
+
     def phase(self, name: str | None) -> None:
         """Show a phase. None ends a compilation or a save, and brings back the one before."""
         if name not in (None, COMPILING, "saving"):

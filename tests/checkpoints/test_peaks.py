@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 
 import jax
@@ -111,6 +112,18 @@ def test_nothing_needs_much_more_than_training(is_frozen):
     np.testing.assert_equal(jobs.arrays_of(trainer.model), expected)
     ratios = {name: (most - others) / state for name, (most, _) in found.items()}
     assert all(0.9 < ratio <= 1.25 for ratio in ratios.values()), str(ratios)
+
+
+def test_an_interrupt_waits_until_the_state_is_back(monkeypatch):
+    def get(*arguments, real=parking.Parked.get):
+        signal.raise_signal(signal.SIGINT)
+        return real(*arguments)
+
+    before = jobs.arrays_of((trainer := make(False)).model)
+    monkeypatch.setattr(parking.Parked, "get", get)
+    with pytest.raises(KeyboardInterrupt), parking.making_room(trainer._session.live):
+        pass
+    np.testing.assert_equal(jobs.arrays_of(trainer.model), before)
 
 
 def test_a_load_that_is_broken_off_changes_nothing(monkeypatch):

@@ -60,6 +60,29 @@ def test_what_is_incomplete_is_named(index, words):
         loaded("hub")
 
 
+def test_a_later_export_beside_the_shards_is_not_passed_over():
+    INDEX.with_name(f"._{INDEX.name}").write_bytes(b"\0\5\26\7")
+    assert loaded("hub")["a"] == [1, 1]
+    jobs.line_trainer(model=MODEL).export("hub/model.safetensors")
+    with pytest.raises(ValueError, match="several models"):
+        loaded("hub")
+
+
+@pytest.mark.parametrize(
+    ("convert", "words"),
+    [
+        (lambda weights: {}, "must return a dict"),
+        (dict.fromkeys, "returned None for a"),
+        ({"a": "b"}, "must be a function"),
+        (lambda weights: {"a": weights["a"].__iadd__(np.inf)}, "made a not finite"),
+    ],
+)
+def test_what_convert_has_spoilt_is_not_exported(convert, words):
+    with pytest.raises((TypeError, FloatingPointError), match=words):
+        jobs.line_trainer(model=MODEL).export("out.safetensors", convert=convert)
+    assert not Path("out.safetensors").exists() and not MODEL["a"].any()
+
+
 def test_export_converts():
     trainer = jobs.line_trainer(model={"base": jnp.ones((2, 3)), "lora": jnp.full((2, 3), 2.0)})
     path = trainer.export("m.safetensors", convert=lambda x: {"their.w": (x["base"] + x["lora"]).T})

@@ -182,6 +182,13 @@ def test_the_gallery_has_each_rows_values_the_worst_first(kind):
         np.testing.assert_array_equal(rows["mean_loss"], run.examples()["loss"].sort_index())
 
 
+def test_a_loss_that_is_not_one_of_rows_is_told():
+    with pytest.warns(UserWarning, match="for each row alone"):
+        line(loss_fn=lambda params, batch: batch["y"].var()).examples(LINE)
+    with pytest.raises(ValueError, match="Keep the rows as its first axis"):
+        line(loss_fn=lambda params, batch: batch["x"].ravel()).examples(LINE)
+
+
 def test_a_gallery_keeps_its_pictures_when_sliced_and_logged():
     trainer = line(loss_fn=scored)
     found = trainer.examples(jobs.line_data(image=PICTURES, name=NAMES))

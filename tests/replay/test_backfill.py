@@ -231,6 +231,7 @@ def doubled(params, batch):
         ({}, {"data": None, "eval_every": 100, "watch": "layers"}, "Pass the data as data="),
         ({}, {"eval_data": HELD_OUT["test"], "eval_every": 3}, "has 'eval/loss' already"),
         ({}, {"eval_data": LINE, "eval_fn": doubled, "watch": "layers"}, "'eval/loss' already"),
+        ({}, {"eval_data": jobs.line_data(jobs.X * 1.0001)}, "has 'eval/loss' already"),
         ({}, {"callbacks": [print]}, "takes nbtrain.Every and nbtrain.HostCall"),
         ({}, {"eval_data": None}, "nothing to add"),
         ({}, {"eval_data": None, "eval_every": 2}, "Pass eval_data too"),
@@ -326,6 +327,55 @@ def test_callbacks_see_the_users_own_model_as_it_was():
     assert runs[1].tensor("text", 4) == "4" and trainer.step == 5
 
 
+def test_an_evaluation_comes_after_the_callbacks_of_its_step():
+    def edit(trainer):
+        if trainer.step == 8:
+            trainer.update(optimizer=optax.adam(0.1))
+        elif trainer.step == 12:
+            trainer.update(eval_fn=doubled)
+        else:
+            trainer.model = {"w": trainer.model["w"] / 2}
+
+    options = {"steps": 16, "callbacks": nbtrain.Every(4, edit)}
+    twin = line("twin").fit(LINE, eval_data=HELD_OUT, eval_every=2, **options)
+    (trainer := line()).fit(LINE, **options)
+    with pytest.warns(UserWarning, match="evaluation at 1 of its steps, from 12 on"):
+        run = trainer.backfill(eval_data=HELD_OUT, eval_every=2)
+    assert run.history("test/loss").equals(twin.history("test/loss").drop(12))
+
+
+def test_callbacks_get_the_attributes_and_the_optimizer_of_their_step():
+    def look(trainer):
+        moments = len(jax.tree.leaves(trainer.optimizer.opt_state))
+        seen, trainer.model.heat = {"heat": trainer.model.heat, "moments": moments}, -1
+        return seen
+
+    (model := jobs.Counter()).heat = 1
+    trainer = nbtrain.Trainer(model, optax.adam(0.1), jobs.echo)
+    trainer.fit(data := jobs.numbered(8), steps=2)
+    model.heat = 2
+    trainer.update(optimizer=optax.sgd(0.1))
+    trainer.fit(data, steps=2)
+    run = trainer.backfill(callbacks=nbtrain.Every(2, look))
+    assert run.history(["heat", "moments"]).values.tolist() == [[1, 3], [2, 0]]
+    assert trainer.model is model and model.heat == 2
+    trainer.backfill(callbacks=nbtrain.Every(2, lambda trainer: {"more": 1}))
+    assert jobs.changes(run)[-1] == [4, "backfill", "heat, moments, more"]
+
+
+def test_a_loader_that_changes_only_the_state_gives_nothing(monkeypatch):
+    def loss_fn(params, batch, state):
+        return jobs.squared_error(params, batch), {}, state + batch["z"].sum()
+
+    monkeypatch.setattr(filling, "_LEG_SECONDS", 0)
+    batches = [batch | {"z": np.ones(8, np.float32)} for batch in LINE]
+    trainer = line(loss_fn=loss_fn, state=jnp.zeros(()))
+    run, batches[0]["z"][0] = trainer.fit(batches, epochs=3), 2
+    with pytest.raises(ValueError, match="its state after step 24 is not the run's"):
+        trainer.backfill(callbacks=nbtrain.Every(2, lambda one: {"z": one.state}))
+    assert "z" not in run.summary
+
+
 def test_its_evaluations_do_not_count_for_early_stopping():
     (trainer := line()).fit(LINE, steps=8)
     trainer.backfill(eval_data=LINE, eval_every=1)
@@ -334,11 +384,16 @@ def test_its_evaluations_do_not_count_for_early_stopping():
 
 
 def test_a_loss_that_was_averaged_can_come_by_row():
-    (trainer := line(loss_fn=lambda *given: jobs.squared_error(*given).mean())).fit(LINE, epochs=2)
+    def by_row(params, batch, mean=lambda x: x):
+        return mean(jobs.squared_error(params, batch)) + (params["w"] ** 2).sum()
+
+    (trainer := line(loss_fn=lambda *given: by_row(*given, jnp.mean))).fit(LINE, epochs=2)
     with pytest.raises(ValueError, match="needs a loss for each row"):
         trainer.backfill(watch="examples")
-    run = trainer.backfill(watch="examples", loss_fn=jobs.squared_error)
-    twin = line("twin", watch="examples").fit(LINE, epochs=2)
+    with pytest.raises(ValueError, match="another loss than the run's"):
+        trainer.backfill(watch="examples", loss_fn=jobs.squared_error)
+    run = trainer.backfill(watch="examples", loss_fn=by_row)
+    twin = line("twin", loss_fn=by_row, watch="examples").fit(LINE, epochs=2)
     pd.testing.assert_frame_equal(run.examples(), twin.examples(), rtol=1e-5)
 
 

@@ -12,7 +12,7 @@ from nbtrain.tracking.read.reader import Reader
 from nbtrain.tracking.write.log_queue import LogQueue
 from nbtrain.tracking.write.writer import RunWriter
 
-_ROUNDING = 1e-3
+_ROUNDING, _DRIFT = 1e-6, 1e-3  # for values of the run's own states, and for those of a copy
 _COMPARED_TENSORS = 4  # of a record, since each is read alone
 _SERIES = (records.SCALAR, records.REPLICAS, records.TEXT, records.NOTE)
 
@@ -22,7 +22,8 @@ class Additions(RunWriter):
 
     status = "running"
 
-    def __init__(self, source: RunSource) -> None:
+    def __init__(self, source: RunSource, sets: Iterable[str]) -> None:
+        self.sets = tuple(f"{name}/" for name in sets)  # the evaluations' keys begin so
         self._source, self._queue = source, LogQueue(set(source.manifest().summary))
         self._waiting: list[Record] = []
         self._due: list[Record] = []
@@ -94,7 +95,8 @@ class Additions(RunWriter):
             pairs = ((x, reader.record_at(kind, key, int(x.steps[0])).values) for x in some)
         if is_known.any() and kind != records.NOTE and key not in self._checked:
             for own, recorded in pairs:
-                _check_same(own, recorded)
+                is_exact = key.startswith(self.sets) or key in self._logged
+                _check_same(own, recorded, _ROUNDING if is_exact else _DRIFT)
             self._unproven.discard(key)
         return new.where(~is_known)
 
@@ -111,7 +113,7 @@ def other_value(key: str, details: str) -> ValueError:
 
 
 @np.errstate(all="ignore")
-def _check_same(new: Record, old: np.ndarray) -> None:
+def _check_same(new: Record, old: np.ndarray, tolerance: float) -> None:
     values = new.values
     if values.shape != old.shape:
         if new.kind == records.REPLICAS:  # it is on other devices
@@ -121,11 +123,11 @@ def _check_same(new: Record, old: np.ndarray) -> None:
         same = values == old
     else:
         now, then = records.as_floats(values), records.as_floats(old)
-        floor = _ROUNDING**2 * np.abs(then).max(where=np.isfinite(then), initial=0)
-        same = np.isclose(now, then, _ROUNDING, floor, equal_nan=True)
+        floor = _DRIFT * tolerance * np.abs(then).max(where=np.isfinite(then), initial=0)
+        same = np.isclose(now, then, tolerance, floor, equal_nan=True)
     if not same.all():
         i = np.nonzero(~same)[0][0]
         what = "another value"
         if new.kind == records.SCALAR:
-            what = f"{values[i]:.6g} in place of {old[i]:.6g}"
+            what = f"{values[i]:.7g} in place of {old[i]:.7g}"
         raise other_value(new.key, f"at step {new.steps[i]:,} it would get {what}")

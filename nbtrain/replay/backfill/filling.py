@@ -71,6 +71,8 @@ class Filling(Hooks):
         self._rerun, self._length = self._reruns[0], float(_FIRST_LEG)
         self._has_whole_sums = False
         self._without_loss_fn: list[int] = []
+        self._aside: Rerun | None = None  # for the states that a callback has changed
+        self._unevaluated: list[int] = []
 
     @property
     def _additions(self) -> Additions:
@@ -88,6 +90,12 @@ class Filling(Hooks):
             named = [f"{x.first:,} to {x.last:,}: {x.reason}" for x in gaps[:_NAMED_GAPS]]
             more = [f"and {len(gaps) - _NAMED_GAPS} more stretches."] * (len(gaps) > _NAMED_GAPS)
             warn("\n  ".join(["The backfill has left out these steps.", *named, *more]))
+        if steps := sorted(set(self._unevaluated)):
+            warn(
+                f"The backfill has left out the evaluation at {len(steps):,} of its steps, from "
+                f"{steps[0]:,} on. A callback changed the model or the functions just before, and "
+                "the run has not kept that."
+            )
         if steps := self._without_loss_fn:
             notice(
                 f"between steps {min(steps):,} and {max(steps):,}, the run had another objective "
@@ -150,7 +158,7 @@ class Filling(Hooks):
             start = at
             if self._wish.only_evaluates and ledger.reached == at:
                 due = self._next_evaluation(at)
-                if due is not None and self._evaluate_in_place(due):
+                if due is not None and self._evaluate_in_place(due, rerun):
                     ledger.keep(at := due, is_final=due == self._last)
                     continue
                 start = max([at, *(x.step for x in self._past.starts if x.step < (due or 0))])
@@ -175,7 +183,12 @@ class Filling(Hooks):
         rerun.live.update(row_losses=rows)
         self._ledger.show_progress(at, self._last)
         for event in rerun.leg(last, self, ends_a_fit=last == end):
-            self._take(event)
+            if not isinstance(event, events.Evaluation) or rerun.sees_what_the_fit_saw(event.step):
+                self._take(event)
+            elif event.name == next(iter(self._wish.sets)):
+                self._aside = self._aside or rerun.another()
+                if not self._evaluate_in_place(event.step, self._aside):
+                    self._unevaluated.append(event.step)
         if self._wish.loss_fn is not None and not rerun.wished.takes_loss_fn(rerun.train):
             self._without_loss_fn += [at + 1, last] * rerun.is_exact
         self._additions.vouch_for(rerun.keys_of_its_own())
@@ -211,9 +224,9 @@ class Filling(Hooks):
             self._additions.take(step)
             self._additions.drop()
 
-    def _evaluate_in_place(self, step: int) -> bool:
+    def _evaluate_in_place(self, step: int, rerun: Rerun) -> bool:
         self._ledger.show_progress(step, self._last)
-        found = self._rerun.evaluations_in_place(step)
+        found = rerun.evaluations_in_place(step)
         for event in found or ():
             self._take(event)
         return found is not None

@@ -37,10 +37,10 @@ class Ledger:
     def __init__(self, past: Past, wish: Wish) -> None:
         self._handle, self._wish, self._source = past.handle, wish, past.handle.open()
         self._key, reader = records.BACKFILL + wish.digest, self._source.reader()
-        self.additions = Additions(self._source)
+        self.additions = Additions(self._source, wish.sets)
         self.keys_before = set(reader.keys(records.TENSOR))
-        notes = map(Backfilled.loads, reader.notes(self._key).values())
-        earlier = max(notes, key=lambda note: note.done, default=Backfilled([]))
+        self._notes = {k: Backfilled.loads(text) for k, text in reader.notes(self._key).items()}
+        earlier = max(self._notes.values(), key=lambda note: note.done, default=Backfilled([]))
         if earlier.is_finished and wish.callbacks:  # they may be called for their own sake
             earlier = Backfilled([])
         self.has_reached_any, self._progress = False, past.progress
@@ -163,7 +163,7 @@ class Ledger:
     def _record(self, found: list[Record], *, is_final: bool) -> None:
         for problem in self.additions.problems():
             warn(problem)
-        step, sets = self.reached, tuple(f"{name}/" for name in self._wish.sets)
+        step, sets = self.reached, self.additions.sets
         values = [one for one in found if one.kind not in (records.NOTE, records.PROTO)]
         if any(one.steps[0] <= self.done_before for one in values):
             raise OtherCallError
@@ -173,10 +173,12 @@ class Ledger:
             if one.kind == records.SCALAR and one.key.startswith(sets)
         )
         keys = list(dict.fromkeys(one.key for one in values)) + ["examples"] * self._has_new_rows
+        is_news = bool(keys) or step > self.done_before
+        keys = [*self._notes.get(step, Backfilled([])).keys, *keys]  # this note replaces that
         note = Backfilled(keys)
         if self._is_unbroken:
             note = Backfilled(keys, step, self._again_from(step), self.has_sums, is_final)
-        if keys or step > self.done_before:
+        if is_news:
             text = np.array([note.dumps()], object)
             self._write([*found, *evaluated, _notes(self._key, np.array([step]), text)])
 
@@ -188,6 +190,8 @@ class Ledger:
             if environment.display_mode("auto") == "widget":
                 self._display = open_display("widget", self._source)
         self._writer.add_records(found)
+        if self._writer.status == "crashed":  # so that a resume sets these steps aside
+            self._writer.add(records.NOTE, records.ENDED, self.reached, True)
         if self._has_new_rows:
             self._handle.rows.summarize(self._writer, self._rows, if_due=True)
         self._writer.flush()

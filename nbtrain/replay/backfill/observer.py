@@ -14,7 +14,6 @@ from nbtrain.engine.step.steps import Step
 from nbtrain.replay.history import History
 
 _GROWTH = 1.25
-_OTHER_VALUE = 0.01  # no rounding of one step, not even bfloat16's, comes to this
 
 
 class Observer(Executor):
@@ -30,6 +29,7 @@ class Observer(Executor):
         self.mover, self._train, self._history = mover, train, history
         self.made: list[Dispatch] = []  # by the mover, and not yet checked
         self.redefined: str | None = None  # a metric that the two steps compute differently
+        self.tolerance = 0.0  # by more than this share
         self._limit: float = np.inf
 
     def run(
@@ -60,7 +60,7 @@ class Observer(Executor):
         if departure == before + 1 and step.function is not self._train.function:
             true = _per_step(self.made[-1])
             for name, x in values.items():
-                if not np.isclose(x[0], true[name][0], _OTHER_VALUE, equal_nan=True):
+                if not np.isclose(x[0], true[name][0], self.tolerance, equal_nan=True):
                     self.redefined = self.redefined or name
         return seen
 

@@ -18,7 +18,7 @@ from nbtrain.fit.loop import Fit
 from nbtrain.fit.options import TrainerOptions
 from nbtrain.replay.backfill.additions import other_value
 from nbtrain.replay.backfill.observer import Observer
-from nbtrain.replay.backfill.wish import Wish, WishedSteps
+from nbtrain.replay.backfill.wish import OTHER_LOSS, Wish, WishedSteps
 from nbtrain.replay.past import Past, Start
 from nbtrain.replay.replayer import Replay
 from nbtrain.replay.rereading import Rereader
@@ -41,8 +41,13 @@ class Rerun(Replay):
         self._is_lost = True  # its state leads to no other step
         # The fit's limit holds where its own sets are evaluated again.
         self._limit = (self._history.manifest.last_fit or {}).get("eval_batches")
-        if self._limit and not all(self._history.evaluated(x, backfilled=False) for x in wish.sets):
-            self._limit = None
+        own = [x for x in wish.sets if self._limit and self._history.evaluated(x, backfilled=False)]
+        if 0 < len(own) < len(wish.sets):
+            raise ValueError(
+                f"The fit's eval_batches={self._limit} holds for {own[0]!r}, and not for a new "
+                "set. Backfill them in two calls."
+            )
+        self._limit = self._limit if own else None
 
     @property
     def live(self) -> LiveState:
@@ -58,7 +63,8 @@ class Rerun(Replay):
     def certain_until(self, *, is_last: bool) -> int:
         """The last step whose values, and the state after which, are known to be the run's.
 
-        Where the data may have changed, only the next step's loss vouches for an update.
+        Where the data may have changed, they wait for the next digest. If the run has none, or the
+        replay parts before it, the next step's loss vouches for an update.
         """
         if self._is_unconfirmed or self._doubts:
             return -1
@@ -66,12 +72,23 @@ class Rerun(Replay):
             return min(self._parted) - 2
         if self._other_state is not None:
             return -1
-        return self.state.counts.step - (self._is_unrecorded and not is_last)
+        step = self.state.counts.step
+        if not self._is_unrecorded or is_last:
+            return step
+        return step - 1 if self._history.next_digest(step + 1) is None else -1
+
+    def sees_what_the_fit_saw(self, step: int) -> bool:
+        """Whether this is the state that the step's evaluation had, after its callbacks."""
+        edited = self._history.edited.get(step)
+        return edited is None or edited == digests.of_arrays(self.state.seen_by_evaluation())
 
     def needs_a_start(self) -> bool:
         """Whether the state was changed from outside before the next step."""
         stretch = self._history.stretch_after(step := self.state.counts.step)
         return stretch is not None and stretch.edited and stretch.step == step
+
+    def another(self) -> "Rerun":
+        return Rerun(self.past, self.data, self._guess, self._wish, self._own_options)
 
     def lose_the_way(self) -> None:
         self._is_lost = True
@@ -131,7 +148,7 @@ class Rerun(Replay):
         return {key for one in self._executor.trained for key in (*one.means, *one.tensors)}
 
     def evaluations_in_place(self, step: int) -> list[events.Evaluation] | None:
-        """The evaluations of a state that is stored as this step has left it, if there is one, and
+        """The evaluations of a state that is stored as this step's saw it, if there is one, and
         if the Trainer's objective is the one that the step had."""
         stretch = self._history.stretch_after(step - 1)
         for start in (x for x in (self.past.own_state(), *self.past.starts) if x.step == step):
@@ -151,10 +168,12 @@ class Rerun(Replay):
             self._start_from(start._replace(has_begun=True), stretch)
         except (MismatchError, OSError):
             return False
-        recorded = self._history.digests.get(start.step)
-        self._is_lost = recorded != digests.of_arrays(self.state.arrays())
-        if recorded is None:
+        if start.step in self._history.edited:
+            return self.sees_what_the_fit_saw(start.step)
+        if (recorded := self._history.digests.get(start.step)) is None:
             self._is_lost = self.state.edited or self.needs_a_start()
+        else:
+            self._is_lost = recorded != digests.of_arrays(self.state.arrays())
         return not self._is_lost
 
     def _has_the_objective(self, setup: Setup, step: int) -> bool:
@@ -179,7 +198,8 @@ class Rerun(Replay):
             self._observer = None
         elif self.executor is self._executor or (self._observer and self._observer[0] is not steps):
             guard = self._made_for[-1]
-            self._observer = steps, Observer(self._executor, self.train, self._history, guard=guard)
+            observer = Observer(self._executor, self.train, self._history, guard=guard)
+            self._observer, observer.tolerance = (steps, observer), self.wished.tolerance
         return self._observer and self._observer[1]
 
     @np.errstate(all="ignore")
@@ -189,6 +209,8 @@ class Rerun(Replay):
             readout, observer.made = results.read(observer.made), []
             checked += len(readout.rows)
             self._check(checked, readout.per_step(), readout.per_step_and_replica())
+        if observer.redefined == "loss" and self.is_exact:
+            raise ValueError(OTHER_LOSS)
         if observer.redefined and self.is_exact:
             raise other_value(observer.redefined, "loss_fn computes it in another way")
         return checked

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import jax.numpy as jnp
+import jax
 
 from nbtrain._checks import check_int
 from nbtrain.engine import digests
@@ -12,12 +12,20 @@ from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.step.forward import shapes_of
-from nbtrain.engine.step.metrics import Values
-from nbtrain.engine.step.steps import Step, Steps, TrainStep
+from nbtrain.engine.step.probes import WATCHED
+from nbtrain.engine.step.steps import Step, Steps
 from nbtrain.fit.callbacks import Builtin, Outline, check_callbacks
 from nbtrain.fit.options import open_sets
 from nbtrain.replay.past import Past
 from nbtrain.session.recipe import describing
+
+OTHER_LOSS = (
+    "loss_fn computes another loss than the run's. A backfill takes the same objective with more "
+    "metrics. To train with another, use trainer.fork(step, loss_fn=...)."
+)
+# How far two functions' values of one step may differ. Where the objectives are the same, that
+# allows for bfloat16's rounding. Where they are not, the values are all the proof there is.
+_WITH_ONE_OBJECTIVE, _BY_VALUE = 1e-2, 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +59,8 @@ class Wish:
         wish = cls(sets=sets, eval_every=every, callbacks=callbacks, **others)
         if wish.only_evaluates and not sets:
             raise ValueError(
-                "backfill has nothing to add. Pass what you wish the fit had had: eval_data, "
-                "eval_fn, loss_fn, watch or callbacks."
+                "backfill has nothing to add: its first argument is the training data. Pass what "
+                "you wish the fit had had: eval_data=, eval_fn=, loss_fn=, watch= or callbacks=."
             )
         own = past.journal.setup()
         Steps(own.train.watching(wish.watch), own.eval).with_functions(wish.loss_fn, wish.eval_fn)
@@ -84,27 +92,27 @@ class WishedSteps:
         self._trains = {one.train.function: one.train for one in (*known, *past.guesses()) if one}
         self._takers: set[Any] | None = None  # the run's functions that `loss_fn` can stand for
         self._found: dict[tuple[Step, Step], Steps] = {}
+        self.tolerance = _WITH_ONE_OBJECTIVE
 
     def check(self, spec: BatchSpec) -> None:
-        """Find the objectives that `loss_fn` has. It raises if it has none of the run's."""
+        """Find the objectives that `loss_fn` has. It raises if it has none of the run's.
+
+        One that leaves out a last mean is judged by its values, so it may not serve a gradient.
+        """
         if self._wish.loss_fn is None or self._takers is not None:
             return
         any_train = next(iter(self._trains.values()))
         wished = Steps(any_train, any_train).with_functions(self._wish.loss_fn, None).train
-        own = [_objective(wished, self._live, spec)]
-        if wished.needs_loss:
-            with contextlib.suppress(TypeError):  # a `Weighted` has no plain mean
-                own.append(_objective(_Averaged(wished.function), self._live, spec))
-        self._takers = set()
+        (own, has_rows), others = _objective(wished, self._live, spec), {}
         for function, train in self._trains.items():
             with contextlib.suppress(Exception):  # an earlier one may be for other data
-                if _objective(train, self._live, spec) in own:
-                    self._takers.add(function)
+                others[function] = _objective(train, self._live, spec)
+        self._takers = {function for function, (other, _) in others.items() if other == own}
+        if not self._takers and has_rows and WATCHED.keys().isdisjoint(self._wish.watch):
+            self._takers = {function for function, (_, by_row) in others.items() if not by_row}
+            self.tolerance = _BY_VALUE
         if not self._takers:
-            raise ValueError(
-                "loss_fn computes another loss than the run's. A backfill takes the same objective "
-                "with more metrics. To train with another, use trainer.fork(step, loss_fn=...)."
-            )
+            raise ValueError(OTHER_LOSS)
 
     def takes_loss_fn(self, train: Step) -> bool:
         return train.function in (self._takers or ())
@@ -117,15 +125,8 @@ class WishedSteps:
         return self._found[train, eval]
 
 
-class _Averaged(TrainStep):
-    """A function with a loss for each row, as it was when it took their mean itself."""
-
-    def checked(self, returned: Any) -> Values:
-        values = super().checked(returned)
-        values["loss"] = jnp.mean(values["loss"])
-        return values
-
-
-def _objective(step: Step, live: LiveState, spec: BatchSpec) -> dict[str, str]:
+def _objective(step: Step, live: LiveState, spec: BatchSpec) -> tuple[dict[str, str], bool]:
+    """The step's objective, and whether its loss comes by row."""
     forward = describing.forward_at(step, live, spec, shapes_of(spec.batch()))
-    return describing.objective_of(step, live, forward)
+    losses = jax.tree.leaves(forward.traced.result.get("loss"))
+    return describing.objective_of(step, live, forward), any(x.shape for x in losses)

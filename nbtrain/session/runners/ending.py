@@ -19,7 +19,7 @@ def tell(runner: Runner, trainer_name: str | None) -> None:
     advice = Advice(trainer_name, runner.options, handle.open().known.name)
     saved = runner.options.saving.at_end and status.may_save and not handle.save_is_overdue()
     stopped = f"at step {runner.live.value.counts.step:,}" + (", and saved." if saved else ".")
-    if outcome == "stopped":
+    if outcome == "stopped" and (runner.options.saving.at_end or trainer_name):
         stopped += f" To go on, {advice.go_on()}"
     interrupted = status.signal == signal.SIGINT and not runner.has_raised_interrupt
     if interrupted and status.error is None and environment.kernel() is not None:

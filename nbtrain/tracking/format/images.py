@@ -2,9 +2,9 @@
 
 import base64
 import colorsys
+import contextlib
 import io
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -56,7 +56,8 @@ class Image:
             if len(given) != (count := len(_as_batch(np.asarray(self.array)))):
                 raise ValueError(
                     f"Image got {len(given)} captions for the shape {shape}, which is read as "
-                    f"{count} picture{'s' * (count > 1)}. Give one for each, or one string."
+                    f"{count} picture{'s' * (count > 1)}. Give one for each, or one string. "
+                    "[N, H, W, 1] is always a batch."
                 )
         if not isinstance(given, str | tuple | None) or len(self._caption()) > _MAX_CAPTION:
             raise ValueError(
@@ -85,12 +86,12 @@ class Image:
 
 
 def _checked_range(given: Any) -> Limits:
-    match given:
-        case None:
-            return None
-        case [numbers.Real() as low, numbers.Real() as high]:
-            if 0 < float(high) - float(low) < math.inf:
-                return float(low), float(high)
+    if given is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        low, high = map(float, () if isinstance(given, str) else given)
+        if 0 < high - low < math.inf:
+            return low, high
     raise ValueError(f"range must be a low and a high number, such as (-1, 1), not {given!r:.60}.")
 
 

@@ -39,6 +39,7 @@ CHANGES = "changes"
 SKIPS = "skips"
 JOURNAL = "journal"
 DIGEST = "digest"  # of the state, as a step has left it
+EDITED = "edited"  # a callback has changed what this step's evaluation sees: to this digest, if any
 PROGRAMS = "programs"  # the digests of those that train from this step on
 EXPLANATION = "explanation"
 RECIPE = "recipe"  # with which the run trains from this step on

@@ -178,6 +178,16 @@ def test_a_resume_keeps_the_stored_choice_and_takes_a_new_one(capsys):
     assert "ema was 0.75 up to this checkpoint" in capsys.readouterr().out
 
 
+def test_what_is_due_to_a_setting_is_put_down_to_it(capsys):
+    run = make(jnp.float16, ema=0.99).fit(DATA, steps=3)
+    assert "the first weights are still 97% of the average" in capsys.readouterr().out
+    assert jobs.changes(run)[0] == [2, "skip", "overflow"]
+    why = make(jnp.float16, ema=0.99).explain(2, DATA)
+    assert why.exact and repr(why).startswith("The scaled gradient overflowed float16 at step 2")
+    (trainer := make(jnp.float16, ema=None)).fit(DATA, steps=2)
+    assert "The run changed ema at step 3" in repr(trainer.explain(1, DATA))
+
+
 def test_a_loss_that_is_not_finite_diverges_under_a_loss_scale():
     spoilt = [*list(DATA)[:4], {key: np.full((16, 8), np.nan, np.float32) for key in "xy"}]
     with pytest.warns(UserWarning, match="(?s)diverged at step 5.*NaN or infinity in batch"):

@@ -6,6 +6,7 @@ import pytest
 
 # Before JAX starts. Subprocesses inherit these too.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("HF_DATASETS_OFFLINE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # Most of the tests' time is XLA's, on programs that another worker or process has had already.

@@ -15,7 +15,8 @@ from nbtrain.engine.mesh import MeshConfig, no_context_mesh
 from nbtrain.engine.models import kinds
 from nbtrain.engine.models.adapter import ModelAdapter, Shadows
 from nbtrain.engine.step import probes
-from nbtrain.engine.step.steps import CustomStep, EvalStep, Step, Steps, TrainStep, UserFunction
+from nbtrain.engine.step.calling import UserFunction
+from nbtrain.engine.step.steps import CustomStep, EvalStep, Step, Steps, TrainStep
 from nbtrain.session.resume import Resumable, RunSpec, find_resumable
 from nbtrain.session.run_hooks import trained
 from nbtrain.session.runners.background import check_beside

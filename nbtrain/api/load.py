@@ -38,8 +38,8 @@ def load(
 ) -> Any:
     """Load weights into a model. Unless every name and shape fits, nothing changes.
 
-    An `nnx.Module` is changed in place. For a pytree this returns the loaded one, and with `state`
-    the pair of both.
+    An `nnx.Module` or a Keras model is changed in place. For a pytree this returns the loaded one,
+    and with `state` the pair of both.
 
     Args:
         source: A `Run`, a run's folder, a checkpoint's folder, a `.safetensors` file, or a folder
@@ -77,7 +77,8 @@ def _load_under(live: LiveState, adapter: ModelAdapter, source: weights.Source, 
 
 
 def _holds(whole: Any, model: Any) -> bool:
-    return isinstance(whole, nnx.Module) and any(x is model for _, x in nnx.iter_graph(whole))
+    parts = nnx.iter_graph(whole) if isinstance(whole, nnx.Module) else [((), whole)]
+    return any(part is model for _, part in parts)
 
 
 def warm_start(adapter: ModelAdapter, source: Any) -> None:

@@ -33,7 +33,7 @@ _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, functools.partial
 def sweep(
     make: Callable[..., Any],
     configs: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]],
-    data: Any,
+    data: Any = None,
     *,
     name: str | None = None,
     dir: str | os.PathLike[str] | None = None,
@@ -50,7 +50,7 @@ def sweep(
         make: `make(**config)` returns a new Trainer, or one and a dict of `fit` arguments for it.
         configs: A dict of lists, for their product, or a list of dicts.
         data: What all members share: `Arrays`, a list, or a function that returns a new iterator.
-            It may be None if `make` gives each its own.
+            It may be None if `make` gives each its own, or if they need none.
         name, dir: The sweep's name, and the folder that holds it, as for `Trainer`.
         resume: Go on with the newest sweep of this name, or start it.
         prune: Such as `("eval/loss", "min")`: after an eighth, a quarter and a half of the budget,

@@ -27,6 +27,7 @@ from nbtrain.engine.data.position import open_feed
 from nbtrain.engine.execute import evaluation, inspection
 from nbtrain.engine.execute.inspection import DryRun
 from nbtrain.engine.step import steps
+from nbtrain.engine.step.calling import UserFunction
 from nbtrain.events import Evaluation
 from nbtrain.fit import loop
 from nbtrain.fit.args import FitArgs
@@ -57,12 +58,13 @@ class Trainer:
     """Trains a JAX model in compiled chunks, and records every step of every replica.
 
     Args:
-        model: An `nnx.Module`, which holds the trained state after `fit`, however that ended. Or
-            any pytree, such as Linen's params or an Equinox module. That stays as it is, and the
-            trained one is `trainer.model`.
+        model: An `nnx.Module` or a Keras 3 model, which holds the trained state after `fit`,
+            however that ended. Or any pytree, such as Linen's params or an Equinox module. That
+            stays as it is, and the trained one is `trainer.model`.
         optimizer: An Optax transformation, or an `nnx.Optimizer`.
         loss_fn: `(model, batch) -> loss` or `(loss, {name: metric})`. By naming a parameter it
-            can ask for `key`, `rngs`, `step` and `training`.
+            can ask for `key`, `rngs`, `step` and `training`. One that draws its own examples has
+            no `batch`, and is fitted without data.
         state: For a pytree, what changes without a gradient, such as batch statistics. `loss_fn`
             then names a `state` parameter, and returns `(loss, metrics, new_state)`.
         name, config, dir: The run's name, its settings, and the folder that holds runs (else
@@ -228,12 +230,14 @@ class Trainer:
 
         Args:
             data: `Arrays`, any iterable of batches, or a function that returns one for each pass.
+                None if the function takes no batch.
             epochs, max_steps, steps: The budget; give exactly one. The first two are totals for
                 the run, and `steps` is that many more.
             steps_per_epoch: The length of an epoch, if it is not one pass.
             steps_per_chunk: Steps per call of the device. `"auto"` takes about a quarter of a
                 second. It changes no result.
-            eval_data: Data, or `{name: data}`. Each must be readable more than once.
+            eval_data: Data, or `{name: data}`. Each must be readable more than once. Without it,
+                an evaluation is one call of a function that takes no batch.
             eval_every: Evaluate at multiples of this step, and not at each epoch's end. A finished
                 fit always ends with an evaluation.
             eval_batches: Read only this many batches of each set.
@@ -287,7 +291,7 @@ class Trainer:
 
     @public
     def evaluate(
-        self, data: Any, *, batches: int | None = None, record: str | None = None
+        self, data: Any = None, *, batches: int | None = None, record: str | None = None
     ) -> Evaluation:
         """One pass over `data`, or its first `batches`, in eval mode. With `record="test"`, it is
         stored in the run as `test/...`, at the trainer's step."""
@@ -301,13 +305,13 @@ class Trainer:
         """`fn(model, batch)` in eval mode, as numpy arrays with one row per input row, in order."""
         has_state = self._session.options.steps.train.function.has_state
         plain = data._plain() if isinstance(data, Arrays) else data
-        step = steps.PredictStep(steps.UserFunction(fn, "fn", has_state))
+        step = steps.PredictStep(UserFunction(fn, "fn", has_state))
         return self._session.read(
             "predict", lambda one: evaluation.predict(one, step, open_feed(plain, one.live))
         )
 
     @public
-    def debug(self, data: Any) -> Any:
+    def debug(self, data: Any = None) -> Any:
         """What `loss_fn` returns for the next batch, uncompiled so that `print` and `pdb` work.
 
         It changes nothing, and uses up no batch.
@@ -318,7 +322,9 @@ class Trainer:
         )
 
     @public
-    def dry_run(self, data: Any, *, skip: Iterable[int] | Literal["non-finite"] = ()) -> DryRun:
+    def dry_run(
+        self, data: Any = None, *, skip: Iterable[int] | Literal["non-finite"] = ()
+    ) -> DryRun:
         """Compile the program that `fit` would run with these arguments, and report its cost."""
         return self._session.dry_run(data, guard=skips(skip)[1])
 
@@ -420,7 +426,7 @@ class Trainer:
         """
         from nbtrain.explain.gallery import examples_of  # it brings pandas
 
-        session = self._session
+        session, data = self._session, self._session.evaluation_data(data)
         seen = session.handle.row_losses() if session.handle.is_open else None
         return session.read("examples", lambda x: examples_of(x, session.options.steps, data, seen))
 

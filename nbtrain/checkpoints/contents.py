@@ -26,7 +26,8 @@ from nbtrain.tracking.format.metadata import Metadata
 # Prefixes of the stored names, beside "model." and "optimizer.".
 _SUMS, _ROWS, _EVALUATED = "tally.", "examples.", "evaluated."
 _ON_THE_HOST = _SUMS, _ROWS
-_POSITION = ("passes", "index", "anchor", "arrays", "length", "loader_epoch", "loader_random")
+_POSITION: tuple[str, ...] = ("passes", "index", "anchor", "arrays", "length")
+_POSITION += ("loader_epoch", "loader_random", "without_data")
 _OWN = "anchor", "loader_random"  # each process has its own
 
 

@@ -10,6 +10,12 @@ from typing import Any, NoReturn
 import jax
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class NoBatch:
+    """The batch of a job without data."""
+
+
 @dataclass(frozen=True)
 class Refusal:
     """What reading a column raises. The text may name a value, so it tells no two specs apart."""

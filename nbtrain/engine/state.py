@@ -41,6 +41,7 @@ class DataPosition(NamedTuple):
     length: int | None
     loader_epoch: int | None = None
     loader_random: list[str] | None = None
+    without_data: bool | None = None
     restored: bool = False  # it is from a checkpoint, and no feed has gone there yet
 
 

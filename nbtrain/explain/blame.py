@@ -26,12 +26,16 @@ class Blame(NamedTuple):
 class Blamer:
     def __init__(self, attempt: Attempt, prober: Prober, readings: Readings) -> None:
         self._attempt, self._prober, self._as_it_was = attempt, prober, readings
-        self._all = np.arange(attempt.batches.spec.rows)
+        self._all = np.arange(attempt.rows.total)
 
     def find(self, examples: Examples, finding: Finding | None, usual: float | None) -> Blame:
         """The guilty rows. `usual` is the earlier steps' loss, if this one's is far above it."""
         if finding is not None and finding.origin.column:
             return Blame(finding.rows)
+        if not self._attempt.has_data:  # no row can be replaced, so the losses alone must tell
+            failed = np.flatnonzero(~np.isfinite(examples.losses))
+            rows = examples.dominant() if self._attempt.is_finite else failed
+            return Blame(rows if len(rows) <= len(self._all) // 2 else rows[:0])
         if len(self._all) > 1:
             if (confirmed := self._confirmed(examples, finding)) is not None:
                 return confirmed

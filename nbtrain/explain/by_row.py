@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from nbtrain.engine.models.adapter import ModelGraph
+from nbtrain.engine.step.calling import StepInput
 from nbtrain.engine.step.metrics import Rows, Tensor, Weighted, row_sums, wide
-from nbtrain.engine.step.steps import Step, StepInput
+from nbtrain.engine.step.steps import Step
 from nbtrain.explain.scope import Scope, called, is_literal
 
 PREFIX = "\0"  # tells these from the step's own measures
@@ -46,7 +47,7 @@ def example_probe(
         values, weights = (wide(jnp.asarray(scope.value(atom))) for atom in atoms)
         if not values.ndim and (own := parts.of(atoms[0])) is not None:
             values, weights = own * rows.total, jnp.ones(())
-        if values.ndim:
+        if rows.are_an_axis_of(values):
             sums = row_sums(Weighted(values, weights), rows)
         else:  # in the microbatches of another shape it may be known
             sums = jnp.zeros(rows.total), jnp.zeros(rows.total)

@@ -4,7 +4,6 @@ import contextlib
 
 from nbtrain.checkpoints import kept_states
 from nbtrain.engine import hosts
-from nbtrain.engine.data.arrays import Arrays
 from nbtrain.explain.explanation import explain
 from nbtrain.explain.remedy import Lines, after_an_edit
 from nbtrain.replay import locating
@@ -24,7 +23,8 @@ def advice(past: Past, trainer_name: str | None) -> str:
             return (
                 "No earlier state was kept. To ask why, build the model as it was at the start, "
                 f"and a Trainer with name={past.history.manifest.name!r}, resume=True, and call "
-                "explain(data=...). Next time, fit with save_every=."
+                f"explain({'' if past.has_no_data else 'data=...'}). Next time, fit with "
+                "save_every=."
             )
         # Whatever goes wrong here, the user must hear of the divergence. explain raises it again.
         with contextlib.suppress(Exception, KeyboardInterrupt):
@@ -41,7 +41,7 @@ def advice(past: Past, trainer_name: str | None) -> str:
         if past.history.first_of_too_many_skips():
             lead = f"{lines.preface().strip()} To see why they began:".strip()
             return _joined([lead], [lines.explain(sign)])
-        lead = "To see why, and to go on without the batches that are not finite:"
+        lead = "To see why, and to go on without the steps that are not finite:"
         asking = [] if hosts.several() else [lines.explain(None)]
         way = [*asking, *lines.branch(None, skip=[changes.NON_FINITE])]
         return _joined([f"{lines.preface().strip()} {lead}".strip()], way)
@@ -50,7 +50,7 @@ def advice(past: Past, trainer_name: str | None) -> str:
 def _is_quick(past: Past, data: Rereader, steps: int) -> bool:
     """The probes compile about twice what a fit does, and a loader may have to be read again."""
     position, progress = past.live.value.position, past.history.manifest.progress
-    seeks = isinstance(data.data, Arrays) or not data.may_read
+    seeks = data.is_checked or not data.may_read
     reading = 0 if seeks or not position else position.batch
     seconds = (steps + reading) * past.history.seconds_per_step
     seconds += 2 * progress.other_seconds.get("compiling", 0)

@@ -43,7 +43,7 @@ class Explanation:
         exact: Whether the replay gave the recorded values, bit for bit, on the same devices.
         equal_to_rounding: Whether it is not exact only as a GPU's is not, without two flags. Then
             its findings hold all the same.
-        batch: The step's batch, as numpy arrays.
+        batch: The step's batch, as numpy arrays. It is None without data.
         examples: Its rows, the worst first: `row` (the index in the `Arrays`, else in the batch),
             `replica`, `loss`, the other metrics, and the batch's columns of single values.
         layers: For each trained parameter `weight_norm`, `grad_norm` and `update_norm`, and each
@@ -120,7 +120,7 @@ def explain(
         elif is_faithful:
             way = remedy.find(seen, replay, prober, lines)
         replay.park()
-    examples = seen.examples.table(seen.order, prober.rows_of(attempt).each)
+    examples = seen.examples.table(seen.order, attempt.rows.each)
     summary = _summary(seen, examples, is_faithful, caveat, way, lines.preface())
     _store(past, summary if is_asked_for else replace(summary, code=""))
     columns = attempt.batch.columns
@@ -152,12 +152,13 @@ def _summary(
         sentence = f"this replay is not exact, so it may not be what happened. In it, {sentence}"
     shown, found = examples.iloc[:_SHOWN_ROWS, :_SHOWN_COLUMNS], seen.examples.pictures()
     origin = seen.finding.origin if seen.finding else Origin()
+    cells = [list(map(_cell, row)) for row in shown.itertuples(index=False)]
     return Summary(
         step=seen.attempt.step,
         exact=exact,
         sentence=_capital(sentence),
         notes=list(filter(None, notes)),
-        examples=[list(shown), *(list(map(_cell, row)) for row in shown.itertuples(index=False))],
+        examples=[list(shown), *cells] if cells else [],
         pictures=[] if found is None else [thumbnail(found[row]) for row in shown.index],
         layers=_jumps(seen.layers, "grad" if seen.attempt.train.needs_loss else "update"),
         place=seen.place(),

@@ -20,6 +20,7 @@ from nbtrain.engine.execute import results
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.models.adapter import Changes, ModelGraph
 from nbtrain.engine.row_losses import RowLosses
+from nbtrain.engine.step.calling import StepInput
 from nbtrain.engine.step.metrics import (
     Mean,
     Measures,
@@ -27,10 +28,11 @@ from nbtrain.engine.step.metrics import (
     Tensor,
     Values,
     Weighted,
+    array_of,
     reduce,
     row_sums,
 )
-from nbtrain.engine.step.steps import Step, StepInput, Steps
+from nbtrain.engine.step.steps import Step, Steps
 from nbtrain.tracking.format import examples
 from nbtrain.tracking.format.images import Image
 from nbtrain.views.model import row_columns
@@ -65,19 +67,18 @@ class RowStep(Step):
         self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput
     ) -> tuple[Changes, Measures]:
         values = self.values(graph, leaves, given)[1]
-        losses = [k for k, x in values.items() if self.is_loss(k) and not isinstance(x, Tensor)]
-        if not (loss := "loss" if "loss" in losses else next(iter(losses), None)):
+        if not (loss := next(iter(self.losses(values)), None)):
             raise NoLossError(
                 f"examples sorts the rows by their loss, and {self.function.role} returns none."
             )
         found: Measures = OrderedDict()
         mean = reduce(loss, values[loss], rows)  # it raises if the first axis is not the rows
-        if isinstance(mean, Mean) and not _array(values[loss]).ndim:
-            values = self._one_by_one(graph, leaves, given, values)
+        if isinstance(mean, Mean) and not rows.are_an_axis_of(values[loss]):
+            values = self._one_by_one(graph, rows, leaves, given, values)
             found[_OF_THE_BATCH] = Tensor(jnp.full(rows.total, mean.value()), "each")
         for name, value in sorted(values.items(), key=lambda pair: pair[0] != loss):
             is_each = not isinstance(value, Tensor) or (value.reduce, value.x.ndim) == ("each", 1)
-            if is_each and (array := _array(value)).shape[:1] == (rows.total,):
+            if is_each and rows.are_an_axis_of(array := array_of(value)):
                 if isinstance(value, Weighted) or array.ndim > 1:
                     total, weight = row_sums(value, rows)
                     array = total / weight
@@ -86,10 +87,11 @@ class RowStep(Step):
         return {}, found
 
     def _one_by_one(
-        self, graph: ModelGraph, leaves: list[Any], given: StepInput, whole: Values
+        self, graph: ModelGraph, rows: Rows, leaves: list[Any], given: StepInput, whole: Values
     ) -> Values:
         """The values, with one for each row in the place of each scalar."""
-        scalars = [k for k, x in whole.items() if not isinstance(x, Tensor) and not _array(x).ndim]
+        means = {k: x for k, x in whole.items() if not isinstance(x, Tensor)}
+        scalars = [name for name, value in means.items() if not rows.are_an_axis_of(value)]
 
         def of_a_row(batch: Any) -> dict[str, Any]:
             values = self.values(graph, leaves, given._replace(batch=batch))[1]
@@ -229,8 +231,3 @@ def _kept(values: np.ndarray) -> np.ndarray:
         return values.copy()
     cut = (x[:_TEXT_CHARACTERS] if isinstance(x, str | bytes) else x for x in values.tolist())
     return np.fromiter(cut, object, len(values))
-
-
-def _array(value: Any) -> jax.Array:
-    inner = value.x if isinstance(value, Tensor) else getattr(value, "values", value)
-    return jnp.asarray(inner)

@@ -50,7 +50,9 @@ class Inspection:
         self.blamed, self.outlier = blame.rows, blame.outlier
         is_unconfirmed = len(examples.dominant()) and not len(blame.rows)
         worst = examples.order(blame.rows[:0])[:1]
-        if is_unconfirmed or (blame.searched and set(blame.rows) != set(worst)):
+        if (is_unconfirmed and attempt.has_data) or (
+            blame.searched and set(blame.rows) != set(worst)
+        ):
             examples = Examples(attempt.batch, {}, None, shows_data)
             self.note += " The loss does not follow the batch's rows, so they have no values here."
         self.examples, self.order = examples, examples.order(self.blamed)
@@ -72,7 +74,8 @@ class Inspection:
         names = [self.examples.name(row) for row in blamed[:_NAMED_ROWS]]
         names += [f"{len(blamed) - _NAMED_ROWS:,} more"] * (len(blamed) > _NAMED_ROWS)
         listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-        inside = " of the batch" if self.attempt.batch.position.arrays is None else ""
+        is_of_a_loader = self.attempt.has_data and self.attempt.batch.position.arrays is None
+        inside = " of the batch" if is_of_a_loader else ""
         return f"{'rows' if len(blamed) > 1 else 'row'} {listed}{inside}"
 
     def place(self) -> str:
@@ -112,6 +115,8 @@ class Inspection:
             return f"{self.rows()} gave {_percent(share)} of the loss {at}."
         if len(self.blamed):
             return f"{self.rows()} caused the jump {at}: without it, the loss is as before."
+        if not examples.count:
+            return f"the loss {at} is one number, so there are no rows to tell apart."
         if examples.loss is None:
             return f"no single row was found to be behind the loss {at}."
         if worst := examples.share(self.order[:1]):

@@ -11,8 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nbtrain.engine import jax_internals
 from nbtrain.engine.models.adapter import ModelGraph
+from nbtrain.engine.step.calling import StepInput, UserFunction
 from nbtrain.engine.step.metrics import Mean
-from nbtrain.engine.step.steps import StepInput, UserFunction
 from nbtrain.engine.step.tracing import Traced, trace
 from nbtrain.explain import sites
 from nbtrain.explain.backtrack import ROWS, Backtracker, Lead, Source
@@ -59,7 +59,7 @@ class _Marked(UserFunction):
 
 
 def find(attempt: Attempt, prober: Prober) -> Finding | None:
-    state, rows, given = attempt.state, prober.rows_of(attempt), prober.input_of(attempt)
+    state, rows, given = attempt.state, attempt.rows, prober.input_of(attempt)
     graph, step = state.graph, replace(attempt.train, function=_Marked(attempt.train.function))
     given = given._replace(batch=(given.batch, np.arange(rows.total, dtype=np.int32)))
 
@@ -107,6 +107,10 @@ def _are_finite(traced: Traced, leaves: list[Any], given: StepInput) -> list[Any
 
 
 def _rows(mask: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    if not mask.ndim or len(mask) % len(numbers) or (len(mask) > len(numbers) and mask.ndim > 2):
+    if (
+        not (mask.ndim and len(numbers))
+        or len(mask) % len(numbers)
+        or (len(mask) > len(numbers) and mask.ndim > 2)
+    ):
         return numbers[:0]
     return numbers[mask.reshape(len(numbers), -1).any(1)]

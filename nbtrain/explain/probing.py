@@ -9,8 +9,8 @@ import numpy as np
 
 from nbtrain.engine.mesh import MeshConfig, put
 from nbtrain.engine.step import probes
-from nbtrain.engine.step.metrics import Mean, Rows, Tensor
-from nbtrain.engine.step.steps import Fixed, StepInput
+from nbtrain.engine.step.calling import Fixed, StepInput
+from nbtrain.engine.step.metrics import Mean, Tensor
 from nbtrain.engine.step.tracing import trace
 from nbtrain.explain import by_row
 from nbtrain.replay.replayer import Attempt
@@ -59,7 +59,7 @@ class Prober:
                 step = replace(
                     attempt.train, extra_probes=(probes.layers,), example_probe=by_row.example_probe
                 )
-                function = functools.partial(step, state.graph, self.rows_of(attempt))
+                function = functools.partial(step, state.graph, attempt.rows)
                 traced = trace(function, leaves, given)
                 self._programs[key] = jax.jit(
                     lambda *inputs: traced(*inputs)[1], out_shardings=self.mesh.replicated
@@ -77,10 +77,6 @@ class Prober:
         (_, kinds), (_, parameters) = norms.labels
         by_kind = dict(zip(kinds, np.asarray(norms.x, float), strict=True))
         return Readings(values, by_kind, list(parameters), losses)
-
-    def rows_of(self, attempt: Attempt) -> Rows:
-        total = attempt.batches.spec.rows
-        return Rows(total, self.mesh.rows_per_replica(total), self.mesh)
 
     def input_of(self, attempt: Attempt) -> StepInput:
         state, (spec, stack, pool, start, *_) = attempt.state, attempt.batches

@@ -51,7 +51,8 @@ class Lines:
         self._is_new_process = own_name is None
         self._is_fresh = isinstance(data.data, Iterator)
         is_known = own_name is not None and past.last_fit is not None
-        self._needs_data = not is_known or data.is_given or not data.may_read
+        self._needs_budget = not is_known or data.is_given or not data.may_read
+        self._needs_data = self._needs_budget and not past.has_no_data
 
     def preface(self) -> str:
         name = self._past.history.manifest.name
@@ -69,11 +70,12 @@ class Lines:
         listed, guard = skips(past.last_fit.skip if past.last_fit else ())
         own = [k for k in (*listed, *skip) if isinstance(k, int) and k > (step or 0)]
         wanted = [*sorted(set(own)), *[changes.NON_FINITE] * (guard or changes.NON_FINITE in skip)]
-        if self._needs_data:
+        if self._needs_budget:
             progress = past.history.manifest.progress
             epochs, steps = progress.total_epochs, progress.total_steps
             steps = steps or past.history.last  # it had only a time limit
-            arguments = [self._name, f"epochs={epochs}" if epochs else f"max_steps={steps}"]
+            arguments = [self._name] * self._needs_data
+            arguments.append(f"epochs={epochs}" if epochs else f"max_steps={steps}")
             stretch = past.history.stretch_after(step or past.history.last)
             if stretch is not None and stretch.steps_per_epoch:
                 arguments.append(f"steps_per_epoch={stretch.steps_per_epoch}")
@@ -107,6 +109,9 @@ def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Reme
     if finding is not None and (is_input or (len(seen.blamed) and onset is None)):
         if any(k < step and k not in history.skips for k in _steps_with_the_rows(seen, replay)):
             return _without_the_rows(seen, replay, lines)
+        if not seen.attempt.has_data and not has_given_up:
+            advice = "To go on without such steps, if you do not mend that line:"
+            return Remedy(advice, lines.branch(step - 1, skip=[changes.NON_FINITE]))
         if has_given_up:
             return Remedy(
                 "Too many batches are like this one to skip them. Mend the data or the code."
@@ -196,7 +201,9 @@ def _without_the_rows(seen: Inspection, replay: Replay, lines: Lines) -> Remedy:
     first = min(k for k in steps if k == step or k not in skips)
     steps = [k for k in steps if k >= first]
     advice = "To go on without that batch, and the later ones with such a row:"
-    if not isinstance(replay.data.data, Arrays) or len(steps) > _MAX_LISTED:
+    if not seen.attempt.has_data:
+        advice = "To go on without that step:"
+    elif not isinstance(replay.data.data, Arrays) or len(steps) > _MAX_LISTED:
         advice = (
             "A row comes again in each pass, so best mend the data. To go on without this batch:"
         )

@@ -24,6 +24,7 @@ from nbtrain.fit.deadline import Deadline, seconds_of
 from nbtrain.fit.profiler import profiled_steps
 from nbtrain.fit.schedule import MAX_STEP, Schedule
 from nbtrain.fit.visits import check_has_rows
+from nbtrain.fit.without_data import evaluation_data, training_data
 from nbtrain.tracking.format import changes
 from nbtrain.views.hosts import environment
 
@@ -87,7 +88,13 @@ def fit_options(
     halt: float | None,
 ) -> FitOptions:
     """`halt` is a share of the budget, at which the fit evaluates and stops."""
-    data, at, callbacks = args.data, live.value.counts, args.callbacks
+    data, at = training_data(args.data, base.steps.train, live.value), live.value.counts
+    callbacks, has_data = args.callbacks, args.data is not None
+    if not has_data and args.epochs is not None and args.steps_per_epoch is None:
+        raise ValueError(
+            "Without data there is no pass to make an epoch. Count in steps= or max_steps=, or "
+            "give steps_per_epoch."
+        )
     saves = args.save_every is not False
     skipped, guard = skips(args.skip)
     deadline = None
@@ -117,7 +124,9 @@ def fit_options(
     feed = open_feed(data, live) if schedule.is_past(at) else feeds.find(data)
     if base.steps.train.watches_rows:
         check_has_rows(data)
-    eval_feeds = open_sets(args.eval_data, live, [feed])
+    is_asked_for = args.eval_every is not None or best is not None
+    sets = evaluation_data(args.eval_data, base.steps, is_asked_for=is_asked_for, has_data=has_data)
+    eval_feeds = open_sets(sets, live, [feed])
     for name in ("eval_every", "eval_batches"):
         if getattr(args, name) is not None and not eval_feeds:
             raise ValueError(f"{name} is given, but there is no eval_data. Pass that too.")

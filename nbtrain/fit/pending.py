@@ -45,7 +45,8 @@ class PendingChunk:
         return np.concatenate([one.faults() for one in self.dispatches])
 
     def flops_per_example(self) -> float:
-        return next((one.program.flops / one.program.spec.rows for one in self.dispatches), 0.0)
+        """Or per step, where a step has no rows."""
+        return next((one.program.flops / one.program.rows.weight for one in self.dispatches), 0.0)
 
 
 class PendingEvents:

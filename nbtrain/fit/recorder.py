@@ -91,7 +91,7 @@ class Recorder:
             self._writer.report(
                 steps_per_second=steps / seconds,
                 examples_per_second=examples / seconds,
-                flops_per_second=self.flops_per_example * examples / seconds or None,
+                flops_per_second=self.flops_per_example * (examples or steps) / seconds or None,
                 total_steps=self.total_steps,
             )
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 
 from nbtrain.engine.data.arrays import Arrays
+from nbtrain.engine.data.sources import NoData
 from nbtrain.engine.execute.results import Dispatch
 from nbtrain.engine.row_losses import RowLosses, Totals, Visits
 from nbtrain.engine.step.probes import ROW_LOSSES
@@ -39,6 +40,8 @@ class VisitCounter:
 
 
 def check_has_rows(data: object) -> None:
+    if isinstance(data, NoData):
+        raise ValueError('watch="examples" follows the rows of the data, and there is no data.')
     if not isinstance(data, Arrays):
         raise TypeError(
             'watch="examples" needs nbtrain.Arrays, whose rows have numbers, and this data is a '

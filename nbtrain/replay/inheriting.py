@@ -24,7 +24,7 @@ def arguments(
     found, lacking = replace(last, data=data), {}
     if data is None and sources.bears_rereading(last.data):
         found = replace(found, data=_own_loader(last.data))
-    elif data is None:
+    elif data is None and last.data is not None:
         lacking["data"] = (
             "The parent's data may have a state of its own, so the fork does not share it. Pass "
             "it to fit, best a fresh one, which starts from its beginning."

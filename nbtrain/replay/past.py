@@ -65,6 +65,13 @@ class Past:
         return History(source, self.journal.setup().train.is_loss)
 
     @functools.cached_property
+    def has_no_data(self) -> bool:
+        """Whether the run trains without data. A resume without a checkpoint has no position."""
+        if (at := self.live.value.position) is not None:
+            return bool(at.without_data)
+        return any((one.position or {}).get("without_data") for one in self.history.stretches)
+
+    @functools.cached_property
     def starts(self) -> list[Start]:
         """The latest first."""
         states, history, found = self.journal.states, self.history, []

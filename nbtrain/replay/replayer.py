@@ -21,6 +21,7 @@ from nbtrain.engine.execute.weight_stats import non_finite_weights
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import fetched
 from nbtrain.engine.state import Counts, TrainState
+from nbtrain.engine.step.metrics import Rows
 from nbtrain.engine.step.steps import Step, Steps, TrainStep
 from nbtrain.fit.loop import Fit
 from nbtrain.fit.options import FitOptions
@@ -48,6 +49,7 @@ class Attempt(NamedTuple):
     train: Step
     batches: BatchSlice
     batch: HostBatch
+    rows: Rows
     is_finite: bool
     bad_weights: list[str]  # that were not finite before
 
@@ -55,6 +57,10 @@ class Attempt(NamedTuple):
     def state(self) -> TrainState:
         """That state without its large arrays."""
         return self.held.outline
+
+    @property
+    def has_data(self) -> bool:
+        return self.batches.spec.rows > 0
 
     def leaves(self) -> list[Any]:
         """That state's arrays, in the devices' own memory."""
@@ -201,8 +207,8 @@ class Replay:
         self._go_back_to(held)
         with np.errstate(all="ignore"):
             self._check(step, readout.per_step(), readout.per_step_and_replica())
-        batch = self.data.host_batch()
-        return Attempt(step, held, self.train, batches, batch, is_finite, bad_weights)
+        batch = self.data.host_batch(program.rows.total)
+        return Attempt(step, held, self.train, batches, batch, program.rows, is_finite, bad_weights)
 
     def run(self, last: int) -> Iterator[events.Chunk]:
         """The training loop, within one stretch, with no evaluation and no record."""

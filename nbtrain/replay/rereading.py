@@ -42,7 +42,7 @@ class Rereader:
         self.is_at_hand = self.may_read or self._held is not None
         self.can_be_read_again = not (self.may_read and isinstance(data, Iterator))
         is_read_anew = self.may_read and self.can_be_read_again
-        self.is_checked = isinstance(data, Arrays)  # by its digest
+        self.is_checked = isinstance(data, Arrays | sources.NoData)  # the former by its digest
         self.may_have_changed = is_read_anew and not self.is_checked
 
     def at(self, state: TrainState) -> Feed:
@@ -87,18 +87,19 @@ class Rereader:
             raise self.ran_dry(state)
         return batches
 
-    def host_batch(self) -> HostBatch:
+    def host_batch(self, count: int) -> HostBatch:
         """A copy of the batch of `next_slice`, since a loader may reuse its buffers."""
         feed = self.feed
         assert feed is not None
+        if isinstance(self.data, sources.NoData):
+            return HostBatch(Columns.of(None), np.arange(count), feed.position())
         if (data := feed.arrays) is not None:
             first, own = feed.index * data._batch_size, data._contents.columns
             rows = data._order(feed.passes)[first : first + data._batch_size]
         else:
             own, rows = Columns.of(feed.last_read), None
         arrays = [np.array(x if rows is None else x[rows]) for x in own.arrays]
-        if rows is None:
-            rows = np.arange(own.for_the_devices("batch")[1].rows)
+        rows = np.arange(count) if rows is None else rows
         return HostBatch(Columns(own.names, arrays, own.treedef), rows, feed.position())
 
     def ran_dry(self, state: TrainState) -> ValueError:
@@ -127,6 +128,11 @@ class Rereader:
 def rereading(past: Past, given: Any) -> Iterator[Rereader]:
     """`given`, or else the last fit's data. A loader is left as it was found."""
     data = past.journal.data if given is None else given
+    if past.has_no_data:
+        if given is not None:
+            raise ValueError("This run has trained without data. Leave data= out.")
+        yield Rereader(past, sources.NoData.TRAINING, False)
+        return
     with (
         borrowed(data)
         if given is not None or sources.bears_rereading(data)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nbtrain.engine.data.sources import NoData
 from nbtrain.engine.errors import CALLBACK, DATA, EVALUATION, TRACE, places
 from nbtrain.engine.state import TrainState
 from nbtrain.fit.callbacks import Builtin
@@ -78,7 +79,9 @@ class Advice:
         if TRACE in origin:
             function = (options.steps.eval if evaluating else options.steps.train).function
             argument = "eval_fn" if function.role == "eval_fn" else "loss_fn"
-            where = f"{function.role}, on {where}"
+            where = (
+                function.role if isinstance(feed.data, NoData) else f"{function.role}, on {where}"
+            )
             if name := name_of(function.fn):
                 first = f"update({argument}={name})"
             elif self.trainer:

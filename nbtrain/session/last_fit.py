@@ -59,7 +59,8 @@ class LastFit:
             "stop_on_nan": options.stop_on_nan,
             "skip": list(skip),
             "callbacks": bool(args.callbacks),
-            "eval_data": bool(options.eval_feeds),
+            "eval_data": args.eval_data is not None and bool(options.eval_feeds),
+            "without_data": args.data is None,
         }
 
     def finish(self) -> None:
@@ -82,7 +83,7 @@ def _with_its_skips(args: FitArgs, stored: dict[str, Any], step: int) -> FitArgs
 
 
 def _taking_up(args: FitArgs, stored: dict[str, Any]) -> FitArgs:
-    if args.data is None:
+    if args.data is None and not stored.get("without_data"):
         raise ValueError("The data is not stored. To take the last fit up, call fit(data).")
     if lacking := [name for name in _WITHOUT if stored.get(name) and name not in args.given]:
         raise ValueError(
@@ -90,6 +91,7 @@ def _taking_up(args: FitArgs, stored: dict[str, Any]) -> FitArgs:
             f"{'them' if lacking != ['eval_data'] else 'it'} again, or go on without: "
             f"{', '.join(_WITHOUT[name] for name in lacking)}."
         )
-    dropped = (*_WITHOUT, *(() if args.eval_data is not None else _OF_EVALUATIONS))
+    has_lost_its_sets = stored.get("eval_data") and args.eval_data is None
+    dropped = (*_WITHOUT, *(_OF_EVALUATIONS if has_lost_its_sets else ()))
     known = FitArgs.__dataclass_fields__.keys() - dropped
     return args.over(FitArgs.of(**{name: x for name, x in stored.items() if name in known}))

@@ -28,6 +28,7 @@ from nbtrain.fit.loop import Fit
 from nbtrain.fit.options import FitOptions, TrainerOptions, fit_options
 from nbtrain.fit.pending import SKIP_WINDOW
 from nbtrain.fit.schedule import ChunkSizer, Sizers
+from nbtrain.fit.without_data import evaluation_data, has_no_data, training_data
 from nbtrain.session.journal import Journal
 from nbtrain.session.last_fit import LastFit
 from nbtrain.session.recipe.book import RecipeBook
@@ -97,7 +98,7 @@ class Session:
         self._retry_a_failed_save()
         if not self._has_work(options):
             if self.recipes.is_guarded and not options.feed.one_shot:
-                self.recipes.pass_by(options.steps.train, open_feed(args.data, live).spec())
+                self.recipes.pass_by(options.steps.train, open_feed(options.feed.data, live).spec())
             if options.display in ("widget", "static") and live.value.counts.step:
                 notebook.show([handle.open()], compare=False, display="widget")  # as the cell had
                 notebook.mark_shown(handle.open())
@@ -150,7 +151,7 @@ class Session:
     def evaluate(self, data: Any, limit: int | None, record: str | None) -> Evaluation:
         def read(executor: Executor) -> Evaluation:
             live, options = executor.live, self.options
-            feed = open_feed(data, live)
+            feed = open_feed(self.evaluation_data(data), live)
             if record is not None and live is self.live:
                 live.pull()
                 self.recipes.check(options.steps.train, feed.spec())
@@ -162,6 +163,14 @@ class Session:
             return result
 
         return self.read("evaluate", read)
+
+    def evaluation_data(self, given: Any) -> Any:
+        """The data of an evaluation outside a fit, or what stands for none."""
+        steps, decided = self.options.steps, has_no_data(self.live.value)
+        has_data = given is not None if decided is None else not decided
+        if (found := evaluation_data(given, steps, is_asked_for=True, has_data=has_data)) is None:
+            raise TypeError(f"There is no data, and {steps.eval.function} takes a batch. Pass it.")
+        return found
 
     def assign(self, name: str, tree: Any) -> None:
         """Replace a pytree's "model" or "state"."""
@@ -201,7 +210,8 @@ class Session:
     def at_a_batch(self, action: str, data: Any, look: Callable[[Feed], T]) -> T:
         def call() -> T:
             self.live.pull()
-            return look(self.handle.feeds.at_a_batch(data))
+            own = training_data(data, self.options.steps.train, self.live.value)
+            return look(self.handle.feeds.at_a_batch(own))
 
         return self.mailbox.call(action, call) if self.mailbox.is_beside_a_fit else call()
 

@@ -1,9 +1,10 @@
-"""These fail when a private name of Flax's or Optax's moves."""
+"""These fail when a private name of Flax's, Optax's or Keras's moves."""
 
 import flax
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from flax import linen
 
 from nbtrain.engine import jax_internals
@@ -33,3 +34,15 @@ def test_linen_traces_its_shape_check_in_that_file():
     with jax_internals.watching_traces(files.append):
         layer.apply({"params": {"kernel": jnp.ones((2, 2))}}, jnp.ones((1, 2)))
     assert any(library_internals.LINEN_SHAPE_CHECK in file for file in files)
+
+
+def test_keras_has_its_values_its_layers_its_flag_and_its_numbers_there():
+    keras = pytest.importorskip("keras")
+    given = library_internals.keras_names_given("dense")
+    model = keras.Sequential([keras.Input((2,)), dense := keras.layers.Dense(1)])
+    library_internals.set_keras_value(dense.bias, ones := jnp.ones(1))
+    assert dense.bias.value is ones is library_internals.keras_value(dense.bias)
+    assert dense in library_internals.keras_sublayers(model)
+    assert library_internals.keras_names_given("dense") == given + 1
+    vars(dense)[library_internals.KERAS_TRAINABLE] = False
+    assert not dense.trainable

@@ -19,7 +19,8 @@ from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models.nnx_model import NnxAdapter
 from nbtrain.engine.models.nnx_optimizer import make_optimizer
-from nbtrain.engine.step.steps import EvalStep, Steps, TrainStep, UserFunction
+from nbtrain.engine.step.calling import UserFunction
+from nbtrain.engine.step.steps import EvalStep, Steps, TrainStep
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.hooks import Hooks
 from nbtrain.fit.loop import Fit

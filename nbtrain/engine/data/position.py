@@ -12,11 +12,14 @@ from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.held import HeldBatches
 from nbtrain.engine.data.host_feed import HostFeed
 from nbtrain.engine.data.multihost_feed import MultihostFeed
+from nbtrain.engine.data.step_feed import StepFeed
 from nbtrain.engine.live import LiveState
 
 
 def open_feed(data: Any, live: LiveState, what: str = "data", beside: Iterable[Feed] = ()) -> Feed:
     """The data's feed. An `Arrays` lies on the devices if it fits `beside` the other feeds."""
+    if isinstance(data, sources.NoData):
+        return StepFeed(data)
     sources.check(data, what)
     mesh = live.mesh
     if isinstance(data, Arrays):

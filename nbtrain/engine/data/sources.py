@@ -1,6 +1,7 @@
 """The user's iterable, opened once for each pass, at any position."""
 
 import base64
+import enum
 import itertools
 import json
 import sys
@@ -16,6 +17,13 @@ from nbtrain.engine.data.held import HeldBatches
 
 # Grain's iterators, and torchdata's.
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
+
+
+class NoData(enum.Enum):
+    """What stands for the data of a job that has none. Its value is the length of a pass."""
+
+    TRAINING = None
+    EVALUATION = 1
 
 
 def check(data: Any, what: str) -> None:
@@ -45,7 +53,7 @@ def bears_rereading(data: Any) -> bool:
     if is_instance(data, "torch.DataLoader"):  # so PyTorch is fully imported
         return not isinstance(data.dataset, sys.modules["torch"].utils.data.IterableDataset)
     of_grain = type(data).__module__.startswith("grain.") and not isinstance(data, Iterator)
-    return of_grain or isinstance(data, Arrays) or type(data) in (list, tuple)
+    return of_grain or isinstance(data, Arrays | NoData) or type(data) in (list, tuple)
 
 
 def length(data: Any) -> int | None:

@@ -28,7 +28,8 @@ class BatchSpec(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return next(shape[0] for shape in self.shapes if shape)
+        """It is 0 without data."""
+        return next((shape[0] for shape in self.shapes if shape), 0)
 
     @property
     def batch_bytes(self) -> int:

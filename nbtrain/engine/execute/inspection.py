@@ -15,8 +15,9 @@ from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import fetched
-from nbtrain.engine.step.metrics import Rows, measure
-from nbtrain.engine.step.steps import Fixed, Step, StepInput
+from nbtrain.engine.step.calling import Fixed, StepInput
+from nbtrain.engine.step.metrics import measure
+from nbtrain.engine.step.steps import Step
 from nbtrain.engine.step.tracing import current_code
 
 _COLLECTIVE = re.compile(
@@ -94,7 +95,7 @@ def debug(live: LiveState, step: Step, feed: Feed) -> Any:
         given = StepInput(batch, state.key, jnp.int32(state.counts.step), 0, 1.0, Fixed.of(state))
         returned, changes = step.call(state.graph, arrays := fetched(state.leaves), given)
         values, _ = step.outcome(state.graph, arrays, returned, changes)
-        measure(step.checked(values), Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh))
+        measure(checked := step.checked(values), step.rows(spec.rows, lambda: checked, mesh))
     return returned
 
 

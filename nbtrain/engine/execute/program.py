@@ -20,12 +20,13 @@ from nbtrain.engine.models.adapter import SURGERY, replaced
 from nbtrain.engine.state import TrainState
 from nbtrain.engine.step import guard as guards
 from nbtrain.engine.step import precision
+from nbtrain.engine.step.calling import Fixed, StepInput
 from nbtrain.engine.step.constants import Constants
 from nbtrain.engine.step.fingerprint import Fingerprint
 from nbtrain.engine.step.forward import Forward
-from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor
+from nbtrain.engine.step.metrics import Mean, Measures, Tensor
 from nbtrain.engine.step.products import flattened
-from nbtrain.engine.step.steps import Fixed, Step, StepInput
+from nbtrain.engine.step.steps import Step
 from nbtrain.engine.step.tracing import trace
 
 NOT_FINITE, OVERFLOW = 1, 2
@@ -58,14 +59,17 @@ class ChunkProgram:
         graph, number = state.graph, np.int32(0)
         self.graph, self.spec, self.training, self._mesh = graph, spec, step.training, mesh
         self._key = jax.ShapeDtypeStruct(state.key.shape, state.key.dtype, sharding=mesh.replicated)
-        rows = Rows(spec.rows, mesh.rows_per_replica(spec.rows), mesh)
         self._lr_scale = jax.ShapeDtypeStruct((), jnp.result_type(float), sharding=mesh.replicated)
         self._fixed = Fixed.of(state)
         given = StepInput(spec.batch(), self._key, number, number, self._lr_scale, self._fixed)
         forwards: dict[Any, Forward] = {}
         with jax.set_mesh(mesh.jax_mesh):
             own = dataclasses.replace(step, forwards=forwards)
-            traced = trace(functools.partial(own, graph, rows), graph.structs, given)
+            alone = functools.partial(
+                own.forward, graph, graph.structs, given.of_a_part(given.batch, 0)
+            )
+            self.rows = own.rows(spec.rows, lambda: alone().traced.result, mesh)
+            traced = trace(functools.partial(own, graph, self.rows), graph.structs, given)
             self.step = flattened(traced, mesh)
         self.forward = next(iter(forwards.values()), None)  # of the first microbatch, in training
         self._constants = Constants(self.step, training=step.training)

@@ -125,7 +125,7 @@ def read(dispatches: Sequence[Dispatch]) -> Readout:
     by_replica = np.zeros((2, len(names), table.shape[1], len(rows)))
     for dispatch in dispatches:
         program, steps = dispatch.program, slice(start, start := start + dispatch.count)
-        rows[steps] = program.spec.rows
+        rows[steps] = program.rows.total
         if program.may_skip or dispatch.discarded:
             skipped[steps] = dispatch.skipped()
         if list(program.names) == list(names):
@@ -186,7 +186,7 @@ def add_tensors(sums: MetricAccumulator, dispatches: Sequence[Dispatch]) -> Metr
                 value = np.asarray(before + (high << 16) + low)
             elif tensor.reduce == "mean":
                 rows[name] = (
-                    rows.get(name, 0) + int((~dispatch.skipped()).sum()) * program.spec.rows
+                    rows.get(name, 0) + int((~dispatch.skipped()).sum()) * program.rows.weight
                 )
             if tensor.reduce != "each":
                 tensors[name] = value

@@ -13,7 +13,7 @@ from nbtrain.engine.step.steps import TrainStep
 def fewest_parts(executor: Executor, step: TrainStep, spec: BatchSpec) -> int:
     """Each trial compiles, so it doubles the number until that fits, and then bisects."""
     mesh = executor.live.mesh
-    if (limit := mesh.memory_limit()) is None:
+    if (limit := mesh.memory_limit()) is None or not spec.rows:
         return 1
     rows = mesh.rows_per_replica(spec.rows)
     counts = sorted({-(-rows // size) for size in range(1, rows + 1)})  # others cut the rows alike

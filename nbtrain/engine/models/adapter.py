@@ -68,6 +68,14 @@ class ModelGraph(abc.ABC):
     def eval_model(self, leaves: Sequence[Any], batch_index: Any = None) -> Any:
         """A model in eval mode. With an index, its own random streams differ for each."""
 
+    def eval_call(self, fn: Callable[[Any], Any], leaves: Sequence[Any], batch_index: Any) -> Any:
+        """`fn(model)` in eval mode."""
+        return fn(self.eval_model(leaves, batch_index))
+
+    def outline(self) -> Any:
+        """The model with shapes for its arrays, for the recipe to describe."""
+        return self.train_call(lambda model: model, self.structs)[0]
+
     @abc.abstractmethod
     def apply_gradients(self, leaves: Sequence[Any], gradient: Gradient) -> Changes:
         """The optimizer's update."""

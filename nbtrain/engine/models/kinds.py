@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
+from nbtrain._optional import is_instance
 from nbtrain.engine.models.adapter import ModelAdapter
 from nbtrain.engine.models.nnx_model import NnxAdapter
 from nbtrain.engine.models.pytree_leaves import split
@@ -15,6 +16,16 @@ from nbtrain.engine.models.pytree_model import PytreeAdapter
 
 def adapter_for(model: Any, state: Any = None, *, custom_step: bool = False) -> ModelAdapter:
     """An adapter without an optimizer."""
+    is_keras = is_instance(model, "keras.Layer") and not isinstance(model, nnx.Module)
+    if is_keras and (custom_step or state is not None):
+        raise TypeError(
+            "A Keras model holds its own state, and trains by a loss_fn and an Optax optimizer. "
+            "For from_step or state=, pass the lists of its arrays, and use its stateless_call."
+        )
+    if is_keras:
+        from nbtrain.engine.models.keras_model.adapter import KerasAdapter
+
+        return KerasAdapter.of(model)
     if state is not None and (custom_step or isinstance(model, nnx.Module)):
         whose = "The state of from_step is its first argument" if custom_step else ""
         raise TypeError(f"{whose or 'An nnx.Module holds its own state'}. Leave state= out.")
@@ -26,7 +37,7 @@ def adapter_for(model: Any, state: Any = None, *, custom_step: bool = False) -> 
             "attributes of one nnx.Module, and pass that."
         )
     if not split(model, "", lambda name: custom_step)[1]:
-        way = "Pass an nnx.Module, or a pytree of arrays such as a dict or an Equinox module."
+        way = "Pass an nnx.Module, a Keras model, or a pytree such as a dict or an Equinox module."
         if hasattr(model, "init") and hasattr(model, "apply"):
             way = 'For Linen, pass module.init(...)["params"], and call module.apply in loss_fn.'
         raise TypeError(f"model is {model!r:.60}, in which JAX finds no array. {way}")

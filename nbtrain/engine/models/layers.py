@@ -18,7 +18,17 @@ from nbtrain.engine.models.optimizers import is_state
 from nbtrain.engine.user_code import closure_of, is_optimizer, is_users, plain_number
 
 _WORD = re.compile(r"[\w.+-]{0,24}")
-_WORDS = ("SAME", "VALID", "CIRCULAR", "REFLECT", "CAUSAL", "bfloat16", "float16", "float32")
+_WORDS: tuple[str, ...] = (
+    "SAME",
+    "VALID",
+    "CIRCULAR",
+    "REFLECT",
+    "CAUSAL",
+    "bfloat16",
+    "float16",
+    "float32",
+)
+_WORDS += ("same", "valid", "causal", "channels_last", "channels_first")
 _MAX_DEPTH, _MAX_ITEMS = 32, 10_000
 
 
@@ -31,6 +41,14 @@ class Text(str):
         if _WORD.fullmatch(self) and (is_spelt or self in _WORDS or hasattr(jax.nn, self)):
             return str(self)
         return f"a text ({digests.of_all([str(self)])[:4]})"
+
+
+@dataclasses.dataclass
+class Described:
+    """What stands for a layer that cannot be walked itself."""
+
+    kind: type
+    parts: dict[str, Any]
 
 
 class Layers:
@@ -109,7 +127,9 @@ def _parts(node: Any) -> tuple[str, dict[Any, Any]]:
         return "", dict(node)
     if isinstance(node, Sequence) and not isinstance(node, bytes) and not hasattr(node, "_fields"):
         return f"list of {len(node)}", dict(enumerate(node))
-    if isinstance(node, nnx.Module):
+    if isinstance(node, Described):
+        kind, own = node.kind, node.parts
+    elif isinstance(node, nnx.Module):
         own = {name: x for name, x in vars(node).items() if "__" not in name}
     elif _is_record(node):
         fields = getattr(node, "_fields", None) or [one.name for one in dataclasses.fields(node)]

@@ -1,4 +1,4 @@
-"""The private names of Flax and Optax. tests/engine/test_library_internals.py watches them."""
+"""Private names of Flax, Optax and Keras. tests/engine/test_library_internals.py watches them."""
 
 import os
 from typing import Any
@@ -13,6 +13,30 @@ LINEN_SHAPE_CHECK = os.path.join("flax", "core", "scope.py")  # it traces a new 
 
 
 SCALE = "step_size"  # the variable of `optax.scale`, which for a constant rate is that, negated
+
+
+KERAS_TRAINABLE = "_trainable"  # a layer's or a variable's flag, without what its setter does
+
+
+def keras_value(variable: Any) -> Any:
+    """The array of a Keras variable, whatever scope this thread is in."""
+    return variable._value
+
+
+def set_keras_value(variable: Any, array: Any) -> None:
+    """Unlike `assign`, this keeps the very array, and takes a shape in its place."""
+    variable._value = array
+
+
+def keras_sublayers(layer: Any) -> list[Any]:
+    return list(layer._layers)
+
+
+def keras_names_given(stem: str) -> int:
+    """How many layers Keras has named `stem`, `stem_1` and so on."""
+    from keras.src.backend.common import global_state
+
+    return int((global_state.get_global_attribute("object_name_uids") or {}).get(stem, 0))
 
 
 def chain_parts(tx: Any) -> list[optax.GradientTransformation]:

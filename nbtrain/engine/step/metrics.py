@@ -22,7 +22,8 @@ class Weighted:
     """A loss or metric whose value is `sum(values * weights) / sum(weights)`.
 
     The sums run across replicas, microbatches and batches, so each token counts once. `weights`
-    aligns with the leading axes of `values`, and gets no gradient. Weight 0 ignores a value.
+    aligns with the leading axes of `values`, and gets no gradient. Weight 0 ignores a value. Unless
+    the first axis is the rows, there is no value for each replica.
 
     >>> loss = Weighted(jnp.ones((4, 16)), weights=jnp.arange(16)[None] < jnp.arange(4)[:, None])
     """
@@ -85,6 +86,13 @@ def loss_of(measures: Measures) -> Mean:
     return loss
 
 
+def array_of(value: Any) -> Any:
+    """The array of a metric, which may be `Weighted` or a `Tensor`."""
+    if isinstance(value, Tensor):
+        return value.x
+    return value.values if isinstance(value, Weighted) else value
+
+
 def divide(total: Any, weight: Any) -> Any:
     """`total / weight`. With no weight at all, the total and its gradient are zero, and stay so."""
     return (
@@ -107,11 +115,22 @@ def as_stored(array: Any) -> jax.Array:
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows that a call sees: each replica has `each` of them, until they run out."""
+    """The rows that a call sees: each replica has `each` of them, until they run out.
+
+    A step without data has none, if its loss is one number.
+    """
 
     total: int
     each: int
     mesh: MeshConfig
+
+    @property
+    def weight(self) -> int:
+        """How much the call counts in a mean over several."""
+        return self.total or 1
+
+    def are_an_axis_of(self, value: Any) -> bool:
+        return self.total > 0 and array_of(value).shape[:1] == (self.total,)
 
     def counts(self) -> tuple[int, ...]:
         firsts = range(0, self.each * self.mesh.num_replicas, self.each)
@@ -205,29 +224,34 @@ def _array(name: str, value: Any) -> jax.Array:
 
 def reduce(name: str, value: Any, rows: Rows) -> Mean | Tensor:
     if isinstance(value, Tensor):
-        return replace(_tensor(name, value.x, value.reduce, rows.total), labels=value.labels)
-    values = value.values if isinstance(value, Weighted) else jnp.asarray(value)
+        return replace(_tensor(name, value.x, value.reduce, rows.weight), labels=value.labels)
+    values = jnp.asarray(array_of(value))
     if jnp.iscomplexobj(values):
         raise TypeError(f"metric {name!r} is complex. Take abs() of it, or wrap it in Tensor.")
-    if values.ndim and values.shape[0] != rows.total:
-        what, way = f"metric {name!r}", "Wrap it in nbtrain.Tensor."
+    if isinstance(value, Weighted):
+        return _weighted(name, wide(values), value.weights, rows)
+    if not values.ndim:
+        return Mean(wide(values), None, (rows.weight,), scale=rows.weight)
+    if not rows.total:
+        raise ValueError(
+            f"metric {name!r} has shape {values.shape}, and there are no rows: without data, those "
+            "are the loss's first axis. Take its mean, or wrap it in nbtrain.Tensor."
+        )
+    if not rows.are_an_axis_of(values):
+        what, way = f"metric {name!r}", "Take its mean, or wrap it in nbtrain.Tensor."
         if name == "loss":
             what, way = "The loss", "Keep the rows as its first axis. Tensor is for metrics only."
         raise ValueError(
             f"{what} has shape {values.shape}, which is neither a scalar nor one value per "
             f"example ({rows.total}). {way}"
         )
-    if isinstance(value, Weighted):
-        return _weighted(name, wide(values), value.weights, rows)
-    if not values.ndim:
-        return Mean(wide(values), None, (rows.total,), scale=rows.total)
     per_row = math.prod(values.shape[1:])
     return Mean(rows.sums(wide(values)), None, tuple(count * per_row for count in rows.counts()))
 
 
 def row_sums(value: Any, rows: Rows) -> tuple[jax.Array, jax.Array]:
     """The sum and the weight of each row, for a metric with one or more values for each."""
-    values = wide(value.values if isinstance(value, Weighted) else value)
+    values = wide(array_of(value))
     pair = values, jnp.ones_like(values)
     if isinstance(value, Weighted):
         pair = _products(values, value.weights)
@@ -249,7 +273,9 @@ def _weighted(name: str, values: jax.Array, weights: jax.Array, rows: Rows) -> M
             f"its values, {values.shape}. Give one weight per row, or one per value."
         )
     products, weights = _products(values, weights)
-    return Mean(rows.sums(products), rows.sums(weights)) if values.ndim else Mean(products, weights)
+    if rows.are_an_axis_of(values):
+        return Mean(rows.sums(products), rows.sums(weights))
+    return Mean(products.sum(), weights.sum()) if values.ndim else Mean(products, weights)
 
 
 def _tensor(name: str, x: jax.Array, reduce: str, rows: int) -> Tensor:

@@ -91,6 +91,9 @@ def _join(groups: list[tuple[Rows, int, Any]], rows: Rows) -> Mean | Tensor:
     """One measure from those of the microbatches, which each group holds stacked."""
     last = groups[-1][2]
     if isinstance(last, Mean):
+        if len({mean.total.ndim for *_, mean in groups}) > 1:  # an axis equals some parts' rows
+            total = sum(mean.total.sum() for *_, mean in groups)
+            return Mean(total, sum(mean.weight.sum() for *_, mean in groups))
         total = sum(mean.total.sum(0) * mean.scale for *_, mean in groups)
         if last.weight is not None:
             return Mean(total, sum(mean.weight.sum(0) for *_, mean in groups))

@@ -10,7 +10,6 @@ from nbtrain.engine.step.metrics import (
     Measures,
     Rows,
     Tensor,
-    Values,
     Weighted,
     as_stored,
     divide,
@@ -63,18 +62,15 @@ def layers(seen: Observed) -> dict[str, Any]:
     return {LAYERS: Tensor(jnp.stack([*norms.values()]), "each", labels=labels)} if norms else {}
 
 
-def row_losses(values: Values, rows: Rows, is_loss: Callable[[str], bool]) -> dict[str, Tensor]:
+def row_losses(losses: Sequence[Any], rows: Rows) -> dict[str, Tensor]:
     """`[rows, 1]`: each row's loss. Under `Weighted` a second column has the row's weight."""
-    names = sorted(filter(is_loss, values), key=lambda name: name != "loss")
-    for value in (values[name] for name in names):
-        is_weighted = isinstance(value, Weighted)
-        if not isinstance(value, Tensor) and (value.values if is_weighted else value).ndim:
-            total, weight = row_sums(value, rows)
-            columns = [divide(total, weight), weight][: 1 + is_weighted]
-            return {ROW_LOSSES: Tensor(jnp.stack(columns, 1).astype(jnp.float32), "each")}
+    for value in filter(rows.are_an_axis_of, losses):
+        total, weight = row_sums(value, rows)
+        columns = [divide(total, weight), weight][: 1 + isinstance(value, Weighted)]
+        return {ROW_LOSSES: Tensor(jnp.stack(columns, 1).astype(jnp.float32), "each")}
     raise ValueError(
         'watch="examples" needs a loss for each row, and the function returns one for the whole '
-        "batch. Leave its last .mean() out: nbtrain takes the mean."
+        "batch. Leave its last .mean() out, and keep the rows as its first axis."
     )
 
 

@@ -2,106 +2,34 @@
 
 import contextlib
 import functools
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from nbtrain._metric_names import is_loss
-from nbtrain.engine.batch_nodes import ColumnOrders, HostColumn, as_given
-from nbtrain.engine.mesh import struct_of
+from nbtrain.engine.batch_nodes import HostColumn, NoBatch
+from nbtrain.engine.mesh import MeshConfig, struct_of
 from nbtrain.engine.models import shadows
 from nbtrain.engine.models.adapter import Changes, Gradient, ModelGraph, replaced, short
-from nbtrain.engine.state import Latecomers, TrainState
+from nbtrain.engine.state import Latecomers
 from nbtrain.engine.step import precision, probes
+from nbtrain.engine.step.calling import StepInput, UserFunction
 from nbtrain.engine.step.forward import Forward
-from nbtrain.engine.step.metrics import Measures, Rows, Tensor, Values, loss_of, measure, values_of
+from nbtrain.engine.step.metrics import (
+    Measures,
+    Rows,
+    Tensor,
+    Values,
+    array_of,
+    loss_of,
+    measure,
+    values_of,
+)
 from nbtrain.engine.step.microbatches import accumulate
-from nbtrain.engine.user_code import fixed_arguments
-
-_EXTRAS = ("key", "rngs", "step", "training")
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Fixed:
-    """What a step takes from the state beside arrays. It is part of the trace."""
-
-    columns: ColumnOrders | None = field(default=None, hash=False)
-    latecomers: tuple[Latecomers, ...] = field(default=(), hash=False)
-
-    @classmethod
-    def of(cls, state: TrainState) -> "Fixed":
-        return cls(state.columns, state.latecomers)
-
-
-class StepInput(NamedTuple):
-    """A step's arguments. `number` is the microbatch's in training, the batch's in evaluation."""
-
-    batch: Any
-    key: Any
-    step: Any
-    number: Any
-    lr_scale: Any = 1.0
-    fixed: Fixed = Fixed()
-
-    def of_a_part(self, batch: Any, number: Any) -> "StepInput":
-        """What the user's function gets for one microbatch."""
-        number = np.int32(number) if isinstance(number, int) else number
-        return self._replace(batch=batch, number=number, lr_scale=None)
-
-
-class UserFunction:
-    """`fn(model, batch)`, and whatever else it asks for by naming a parameter."""
-
-    def __init__(self, fn: Callable[..., Any], role: str, has_state: bool = False) -> None:
-        if not callable(fn):
-            raise TypeError(f"{role} must be a function of (model, batch), not {fn!r:.80}.")
-        self.fn, self.role, self.has_state = fn, role, has_state
-        signature = inspect.signature(fn)
-        bound = getattr(fn, "keywords", ())  # what a functools.partial has fixed stays fixed
-        further = list(signature.parameters)[2:]
-        offered = _EXTRAS + ("state",) * has_state
-        self._asked = [name for name in further if name in offered and name not in bound]
-        if has_state and role == "loss_fn" and "state" not in self._asked:
-            raise TypeError(
-                f"With state=, loss_fn{signature} must name it: def loss_fn(model, batch, state), "
-                "which returns (loss, metrics, new_state)."
-            )
-        try:
-            signature.bind(None, None, **dict.fromkeys(self._asked))
-        except TypeError as error:
-            raise TypeError(
-                f"{role}{signature} cannot be called: {error}. It gets (model, batch), and can ask "
-                f"by name for {', '.join(_EXTRAS)}, and for state if the Trainer has state=. Fix "
-                "other arguments with functools.partial."
-            ) from None
-
-    def fixed_arguments(self) -> dict[str, Any]:
-        return {k: x for k, x in fixed_arguments(self.fn).items() if k not in self._asked}
-
-    def __call__(
-        self, graph: ModelGraph, leaves: list[Any], given: StepInput, training: bool, model: Any
-    ) -> Any:
-        def key(use: int) -> jax.Array:
-            key = jax.random.fold_in(jax.random.wrap_key_data(given.key), 2 * use + training)
-            key = jax.random.fold_in(key, given.step) if training else key
-            return jax.random.fold_in(key, given.number)
-
-        extras: dict[str, Callable[[], Any]] = {
-            "key": lambda: key(0),
-            "rngs": lambda: graph.rngs(key(1)),
-            "step": lambda: given.step,
-            "training": lambda: training,
-            "state": lambda: graph.state(leaves),
-        }
-        batch = as_given(given.batch, given.fixed.columns)
-        return self.fn(model, batch, **{name: extras[name]() for name in self._asked})
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +69,7 @@ class Step:
     def measures(self, values: Values, rows: Rows) -> Measures:
         found = measure(values, rows)
         if self.watches_rows:
-            found.update(probes.row_losses(values, rows, self.is_loss))
+            found.update(probes.row_losses([values[name] for name in self.losses(values)], rows))
         return found
 
     def values(
@@ -156,14 +84,28 @@ class Step:
         known = {} if self.forwards is None else self.forwards
         if (key := tuple(map(struct_of, jax.tree.leaves((leaves, given))))) not in known:
             values = functools.partial(self.values, graph)
-            known[key] = Forward(values, leaves, given, self.function.fixed_arguments())
+            fixed = self.function.fixed_arguments(with_batch=not isinstance(given.batch, NoBatch))
+            known[key] = Forward(values, leaves, given, fixed)
         return known[key]
+
+    def rows(self, count: int, values: Callable[[], Values], mesh: MeshConfig) -> Rows:
+        """The batch's `count` rows. Without data they are the loss's first axis, if it has one."""
+        if not count:
+            own = values()
+            shapes = (array_of(own[name]).shape for name in self.losses(own)[:1])
+            count = next((shape[0] for shape in shapes if shape), 0)
+        return Rows(count, mesh.rows_per_replica(count), mesh)
+
+    def losses(self, values: Values) -> list[str]:
+        """The names of the losses among the values, with "loss" first."""
+        own = (k for k, x in values.items() if self.is_loss(k) and not isinstance(x, Tensor))
+        return sorted(own, key=lambda name: name != "loss")
 
     def call(self, graph: ModelGraph, leaves: list[Any], given: StepInput) -> tuple[Any, Changes]:
         """What the user's function returns, and the leaves that it changes in place."""
         fn = functools.partial(self.function, graph, leaves, given, self.training)
         if not self.training:
-            return fn(graph.eval_model(shadows.with_averages(graph, leaves), given.number)), {}
+            return graph.eval_call(fn, shadows.with_averages(graph, leaves), given.number), {}
         return graph.train_call(fn, leaves)
 
     def outcome(

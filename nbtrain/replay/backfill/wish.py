@@ -16,6 +16,7 @@ from nbtrain.engine.step.probes import WATCHED
 from nbtrain.engine.step.steps import Step, Steps
 from nbtrain.fit.callbacks import Builtin, Outline, check_callbacks
 from nbtrain.fit.options import open_sets
+from nbtrain.fit.without_data import evaluation_data
 from nbtrain.replay.past import Past
 from nbtrain.session.recipe import describing
 
@@ -43,8 +44,14 @@ class Wish:
     def checked(
         cls, past: Past, *, eval_data: Any, eval_every: Any, callbacks: Any, **others: Any
     ) -> "Wish":
-        if eval_data is None and (eval_every is not None or others["eval_fn"] is not None):
-            eval_data = past.last_fit and past.last_fit.eval_data
+        own = past.journal.setup()
+        train = own.train.watching(others["watch"])
+        steps = Steps(train, own.eval).with_functions(others["loss_fn"], others["eval_fn"])
+        if eval_data is not None or eval_every is not None or others["eval_fn"] is not None:
+            if eval_data is None and not steps.eval.function.needs_no_batch:
+                eval_data = past.last_fit and past.last_fit.eval_data
+            has_data = not past.has_no_data
+            eval_data = evaluation_data(eval_data, steps, is_asked_for=True, has_data=has_data)
             if eval_data is None:
                 raise ValueError("There is nothing to evaluate on. Pass eval_data too.")
         sets, callbacks = open_sets(eval_data, past.live, []), check_callbacks(callbacks)
@@ -62,8 +69,6 @@ class Wish:
                 "backfill has nothing to add: its first argument is the training data. Pass what "
                 "you wish the fit had had: eval_data=, eval_fn=, loss_fn=, watch= or callbacks=."
             )
-        own = past.journal.setup()
-        Steps(own.train.watching(wish.watch), own.eval).with_functions(wish.loss_fn, wish.eval_fn)
         return wish
 
     @property

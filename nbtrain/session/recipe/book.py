@@ -133,7 +133,7 @@ class RecipeBook:
             return None
         old, new = (replace(one, values=_of_the_function(one.values)) for one in (before, now))
         sizes = {"data.batch_size": spec.rows, "devices": self._live.mesh.jax_mesh.size}
-        factors = [size / before.values[key] for key, size in sizes.items()]
+        factors = [size / before.values[key] for key, size in sizes.items() if key in before.values]
         differing = recipes.differing([old.values, new.values])
         others = [key for key, pair in differing.items() if not _follows(pair, factors)]
         if others == ["objective"] and not old.edited_in(new):

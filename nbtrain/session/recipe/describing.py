@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from nbtrain.engine import digests
+from nbtrain.engine.batch_nodes import NoBatch
 from nbtrain.engine.data.feed import Feed
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute.program import ChunkProgram
@@ -20,8 +21,9 @@ from nbtrain.engine.models import optimizer_parts
 from nbtrain.engine.models.adapter import short
 from nbtrain.engine.models.layers import Layers, Text
 from nbtrain.engine.step import objective
+from nbtrain.engine.step.calling import Fixed, StepInput
 from nbtrain.engine.step.forward import Forward
-from nbtrain.engine.step.steps import Fixed, Step, StepInput
+from nbtrain.engine.step.steps import Step
 from nbtrain.session.recipe import sources
 from nbtrain.tracking.format import recipe as recipes
 from nbtrain.tracking.format.recipe import Recipe
@@ -32,14 +34,14 @@ _MAX_KEY_LENGTH, _MAX_OTHER_KEYS = 200, 200
 
 def forward_at(step: Step, live: LiveState, spec: BatchSpec, stored: dict[str, Any]) -> Forward:
     """The user's function, traced for the batch's arrays in the shapes that they once had."""
-    rows = next(shape[0] for _, shape in stored.values() if shape)
+    rows = next((shape[0] for _, shape in stored.values() if shape), 0)
     names = spec.describe()
     own = [
         stored.get(name, (dtype, shape and (rows, *shape[1:])))
         for name, dtype, shape in zip(names, spec.dtypes, spec.shapes, strict=True)
     ]
     batch = spec.treedef.unflatten(jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in own)
-    state = live.value
+    state, batch = live.value, batch if stored else NoBatch()
     given = StepInput(batch, state.key, np.int32(0), 0, fixed=Fixed.of(state))
     with jax.set_mesh(live.mesh.jax_mesh):
         return step.forward(state.graph, state.graph.structs, given.of_a_part(batch, 0))
@@ -58,7 +60,7 @@ def of_the_step(
     """The optimizer, the model, the globals, the digests and the code."""
     graph, code = live.value.graph, forward.code
     with jax.set_mesh(live.mesh.jax_mesh):
-        layers: Layers = graph.train_call(Layers, graph.structs)[0]
+        layers = Layers(graph.outline())
     values = _optimizers(live, layers, forward)
     has_own_update = forward.has_own_rules or code.is_incomplete or not step.needs_loss
     found = sources.of(function for _, function in code.functions)
@@ -80,6 +82,8 @@ def of_the_step(
 
 
 def of_the_data(feed: Feed, spec: BatchSpec) -> dict[str, Any]:
+    if not spec.rows:
+        return {"data": recipes.NO_DATA}
     settings, length = feed.identity
     values: dict[str, Any] = {"data": type(feed.data).__name__, "data.batch_size": spec.rows}
     if settings is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbtrain.tracking.format.manifest import escape, unescape
 
+NO_DATA = "none"  # the value of `data` in a run without any
 PREFIX = "recipe."  # of its keys in tables, filters and changes
 MAX_KEYS = 2000
 MAX_CODE_CHARACTERS = 200_000

@@ -5,8 +5,9 @@ import numpy as np
 import optax
 import pytest
 
+from nbtrain.engine.step.calling import StepInput, UserFunction
 from nbtrain.engine.step.metrics import Rows, Tensor
-from nbtrain.engine.step.steps import StepInput, TrainStep, UserFunction
+from nbtrain.engine.step.steps import TrainStep
 from tests import jobs
 from tests.fit.test_state import live_state
 from tests.support import slow

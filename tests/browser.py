@@ -106,6 +106,18 @@ def command(page, name, **arguments):
     )
 
 
+def execute(page, code):
+    """Run code in the open notebook's kernel, as a new cell would, and wait for its end."""
+    reply = page.evaluate(
+        """async code => {
+            const {kernel} = jupyterapp.shell.currentWidget.sessionContext.session;
+            return (await kernel.requestExecute({code}).done).content;
+        }""",
+        dedent(code),
+    )
+    assert reply["status"] == "ok", reply
+
+
 def write_notebook(path, cells):
     import nbformat
 
@@ -117,7 +129,7 @@ def write_notebook(path, cells):
 
 
 @contextlib.contextmanager
-def jupyter(folder, *, app="lab", python=sys.executable, env=None, extension=True, options=()):
+def jupyter(folder, *, app="lab", python=sys.executable, env=None, disabled=(), options=()):
     """It keeps all its state in `folder`, and serves `folder / "root"`."""
     support.need_module("jupyterlab")
     root, port = folder / "root", support.free_port()
@@ -130,7 +142,7 @@ def jupyter(folder, *, app="lab", python=sys.executable, env=None, extension=Tru
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     (config := folder / "JUPYTER_CONFIG_DIR/labconfig").mkdir(exist_ok=True)
-    settings = {"exposeAppInBrowser": True, "disabledExtensions": {"nbtrain": not extension}}
+    settings = {"exposeAppInBrowser": True, "disabledExtensions": dict.fromkeys(disabled, True)}
     (config / "page_config.json").write_text(json.dumps(settings))
     options = [
         *options,

@@ -1,6 +1,7 @@
 """Takes the pictures in docs/images from a real JupyterLab: `make screenshots`."""
 
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from tests.browser import command, jupyter, launch
 from tests.support import ROOT
+from tests.test_docs import examples
 
 SETUP = """
     import optax, numpy as np, nbtrain
@@ -29,13 +31,6 @@ SETUP = """
     trainer = nbtrain.Trainer(model, optimizer, train_fn, eval_fn=loss_fn, name="digits")
 """
 FIT = "run = trainer.fit(data, epochs=120, eval_data=held_out, save_every=500)"
-SWEEP = """
-    def member(lr, seed):
-        return nbtrain.Trainer(Classifier(nnx.Rngs(seed)), optax.adam(lr), train_fn, seed=seed)
-
-    configs = {"lr": [3e-4, 1e-3, 1e-2, 5e-2], "seed": range(8)}
-    runs = nbtrain.sweep(member, configs, data, epochs=10, eval_data=held_out)
-"""
 FAULTS = """
     def batches():
         random = np.random.default_rng(0)
@@ -57,6 +52,27 @@ FAULTS = """
     print("all", "done")
 """
 
+
+def picture_guides(page, server, out):
+    """A guide's picture is the output of its last block."""
+    page.set_viewport_size({"width": 1180, "height": 3000})
+    for guide in sorted(ROOT.glob("docs/guides/*.md")):
+        if f"images/{guide.stem}.png" in guide.read_text():
+            (server.root / guide.stem).mkdir()
+            *first, last = examples(guide)
+            cells = ["%%capture\n" + "\n".join(first), last, "print('all', 'done')"]
+            server.open(page, f"{guide.stem}/{guide.stem}.ipynb", cells)
+            command(page, "notebook:hide-all-cell-code")
+            command(page, "notebook:run-all-cells")
+            page.get_by_text("all done").wait_for()
+            time.sleep(2)
+            output = page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea-output").last
+            output.screenshot(path=out / f"{guide.stem}.png")
+            server.shut_down_kernels()
+            shutil.rmtree(server.root / guide.stem)
+    page.set_viewport_size({"width": 1180, "height": 900})
+
+
 if __name__ == "__main__":
     out = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "docs/images"
     with (
@@ -66,6 +82,7 @@ if __name__ == "__main__":
     ):
         page = browser.new_page(viewport={"width": 1180, "height": 900}, device_scale_factor=1.5)
         page.set_default_timeout(240_000)
+        picture_guides(page, server, out)
         server.open(page, "digits.ipynb", [SETUP, FIT])
         command(page, "application:toggle-left-area")
         command(page, "notebook:hide-cell-code")
@@ -92,24 +109,7 @@ if __name__ == "__main__":
         top, bottom = (page.locator(f"{x}:visible").bounding_box() for x in (".charts", ".layers"))
         height = bottom["y"] + bottom["height"] - top["y"]
         clip = {"x": top["x"] - 12, "y": top["y"] - 8, "width": top["width"] + 24}
-        page.screenshot(path=out / "why.png", clip=clip | {"height": height + 16})
-        page.set_viewport_size({"width": 1180, "height": 900})
-
-        cells = json.loads((ROOT / "notebooks/bad-labels.ipynb").read_text())["cells"]
-        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-        server.open(page, "labels.ipynb", ["\n".join(code[:5])])
-        command(page, "notebook:run-all-cells")
-        page.locator("table:visible", has_text="mean_loss").screenshot(path=out / "gallery.png")
-
-        server.open(page, "sweep.ipynb", [SETUP, SWEEP])
-        page.set_viewport_size({"width": 1480, "height": 1400})
-        command(page, "application:toggle-left-area")
-        command(page, "notebook:hide-all-cell-code")
-        command(page, "notebook:run-all-cells")
-        page.locator(".title:visible", has_text="members have ended").wait_for()
-        page.locator(".title:visible", has_text="members have ended").wait_for(state="hidden")
-        page.locator(".runs tbody tr:visible").first.hover()
-        page.locator(".dashboard:visible").screenshot(path=out / "sweep.png")
+        page.screenshot(path=out / "spike.png", clip=clip | {"height": height + 16})
         page.set_viewport_size({"width": 1180, "height": 900})
 
         server.open(page, "more.ipynb", [SETUP, FAULTS])

@@ -1,4 +1,4 @@
-"""The docs' examples run: a page's Python blocks in order, after those of the README."""
+"""The docs' examples run, each page's in order: a guide's alone, and others after the README's."""
 
 import functools
 import re
@@ -13,7 +13,11 @@ import nbtrain
 from tests import jobs
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return f"{page.parent.name}/{page.name}" if page.parent != ROOT else page.name
 
 
 def examples(page):
@@ -21,9 +25,9 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run(blocks, name="", **replaced):
+def run(blocks, name="", *, alone=False, **replaced):
     scope = {"__name__": "example"}
-    exec(examples(PAGES[0])[0].partition("trainer = ")[0], scope)
+    exec("" if alone else examples(PAGES[0])[0].partition("trainer = ")[0], scope)
     scope |= replaced
     for block in blocks:
         exec(compile(block, name, "exec"), scope)
@@ -33,7 +37,7 @@ def run(blocks, name="", **replaced):
 def recipe(page, word):
     """An example, run on a model with Dropout and BatchNorm."""
     data = [jobs.rows(8, seed) for seed in range(3)]
-    blocks = [block for block in examples(ROOT / "docs" / page) if word in block]
+    blocks = [block for block in examples(ROOT / "docs/reference" / page) if word in block]
     model = functools.partial(jobs.Net, noisy=True)
     return run(blocks, make_model=model, loss_fn=jobs.classify, data=data, held_out=data)
 
@@ -41,13 +45,13 @@ def recipe(page, word):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "moving.md"))
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] * (page.name == "moving.md"))
         for page in PAGES
         if examples(page)
     ],
 )
 def test_examples_run(page):
-    scope = run(examples(page), page.name)
+    scope = run(examples(page), page.name, alone=page.parent.name == "guides")
     if "study" in scope:
         fates = {"COMPLETE": "finished", "PRUNED": "stopped"}
         trials = [fates[trial.state.name] for trial in scope["study"].trials]
@@ -76,7 +80,11 @@ def test_the_halving_recipe_holds_under_a_schedule_in_a_chain():
     assert jobs.updates(trainer) == (1 + 2) + (3 + 4) / 2 + (5 + 6) / 4
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles]

@@ -99,7 +99,7 @@ def test_an_export_of_format_1(stored):
 
 def read_scalar(folder, key):
     """The reader in the docs."""
-    page, scope = (ROOT / "docs/run-format.md").read_text(), {}
+    page, scope = (ROOT / "docs/reference/run-format.md").read_text(), {}
     exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], scope)
     return scope["read_scalar"](folder, key)
 

@@ -18,6 +18,8 @@ HEAVY = (
     "steering",
     "day-after",
     "bad-labels",
+    "without-data",
+    "selftest",
 )
 NOTEBOOKS = ROOT / "notebooks"
 FIT = """

@@ -4,6 +4,7 @@
  */
 
 import {
+  type Advice,
   type Answer,
   FORMAT,
   type Order,
@@ -15,6 +16,7 @@ import {
 export interface Bridge {
   /** The snapshot is null if the version is still `seen`. */
   snapshot(run: { id: string }, query?: Query, seen?: string): Promise<[string, Snapshot | null]>;
+  advice(id: string, seen: string): Promise<Advice>;
   order(run: RunView, order: Order): Promise<string>;
   explain(id: string, step: number): Promise<Answer>;
 }

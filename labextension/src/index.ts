@@ -1,7 +1,7 @@
 /** The one bundle: anywidget imports it, and a saved output or a report runs it inline. */
 
 import { Output, orphan } from "./dashboard/outputs";
-import { FORMAT, decode } from "./snapshot";
+import { FORMAT, unpack } from "./snapshot";
 import widget from "./dashboard/widget";
 
 // The version keeps one release's code away from the outputs that another has saved.
@@ -15,10 +15,9 @@ async function upgrade(element: HTMLElement): Promise<void> {
   element.dataset.upgraded = "";
   const earlier = orphan(channel);
   if (earlier) place(earlier, element);
-  const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  const snapshot = decode(new DataView(await new Response(stream).arrayBuffer()));
-  const output = earlier ?? new Output(channel, snapshot, "report" in element.dataset);
+  const snapshot = await unpack(data);
+  const options = { isReport: "report" in element.dataset, follows: "follows" in element.dataset };
+  const output = earlier ?? new Output(channel, snapshot, options);
   if (!earlier) place(output, element);
   output.saved(snapshot);
 }

@@ -1,6 +1,6 @@
 /** What every view shows. It mirrors nbtrain/views/model/snapshot.py, and decodes nbtrain/views/model/wire.py. */
 
-export const FORMAT = 2;
+export const FORMAT = 3;
 
 export type Numbers = Float32Array | Float64Array | Int32Array | Int16Array | Uint8Array;
 export type Range = [number, number];
@@ -28,6 +28,7 @@ export interface Progress {
   memory: [peak: number, limit: number][];
   lr_scale: number;
   error: string;
+  has_data: boolean;
   /** The running fit's id, the orders that it takes, and the receipts for its latest. */
   fit: string;
   controls: Action[];
@@ -65,6 +66,8 @@ export interface Series {
   band: Band | null;
   /** In a comparison that is thinned: at the same steps for all runs. */
   sample?: Points | null;
+  /** In a comparison: its steps are epochs, and the others' are not. */
+  by_epoch?: boolean;
 }
 
 export interface ReplicaColumn {
@@ -91,6 +94,8 @@ export interface Picture {
   note: string;
   /** If they are not those of the `TensorView`. */
   labels: Labels | null;
+  /** A mask's, with their colours. */
+  classes: Map<string, string>;
 }
 
 export interface TensorView {
@@ -131,6 +136,18 @@ export interface Answer {
   error?: string;
 }
 
+/** What to type. nbtrain/tracking/read/ways.py makes all of these. */
+export interface Way {
+  advice: string;
+  lines: string[];
+  later: string;
+}
+
+/** What a cell's saved output may lack. With only a version, nothing has changed. */
+export type Advice = { version: string } & Partial<
+  Pick<RunView, "status" | "step" | "way" | "asking" | "explanations">
+>;
+
 export interface Change {
   step: number;
   name: string;
@@ -150,6 +167,14 @@ export interface RunView {
   recipe: Map<string, string>;
   /** The same for runs that are seeds of one another, and empty without a recipe. */
   kind: string;
+  /** It differs whenever the run has changed. */
+  version: string;
+  /** It differs whenever values that were shown may no longer be the run's. */
+  history: string;
+  way: Way;
+  /** With `{step}` in the place of a step. */
+  asking: Way;
+  stopping: string;
   code: string;
   summary: Map<string, number>;
   clock: Band | null;
@@ -187,6 +212,11 @@ export interface DiffView {
   code: string;
 }
 
+export interface SweepView {
+  ended: number;
+  count: number;
+}
+
 export interface Snapshot {
   runs: RunView[];
   compare: boolean;
@@ -194,8 +224,10 @@ export interface Snapshot {
   notes: string[];
   metrics: Metric[];
   group_by: string[] | null;
-  sweep: { ended: number; count: number } | null;
+  sweep: SweepView | null;
   diff: DiffView | null;
+  /** From a server: where the runs that were asked for are now. */
+  places: [path: string, id: string][];
 }
 
 export interface Query {
@@ -211,6 +243,8 @@ export interface Source {
   readonly canQuery: boolean;
   /** Whether `order` is known to work. A kernel that is `blocked` takes only an Interrupt. */
   readonly steering: "sure" | "blocked" | null;
+  /** Sends that Interrupt, where the page has a way to. */
+  readonly interrupt?: () => void;
   query(query: Query): Promise<Snapshot>;
   /** Resolves to the order's id once it is on its way, and rejects with the reason if it is not. */
   order(run: RunView, order: Order): Promise<string>;
@@ -266,4 +300,11 @@ function bandOf({ steps, values }: ReplicaColumn, first: number): Band | null {
   });
   const pack = (numbers: number[]) => Float64Array.from(numbers);
   return width > 1 ? { steps: pack(kept), low: pack(low), high: pack(high) } : null;
+}
+
+/** A snapshot that has travelled as text: in a saved output, or in a script. */
+export async function unpack(text: string): Promise<Snapshot> {
+  const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  return decode(new DataView(await new Response(stream).arrayBuffer()));
 }

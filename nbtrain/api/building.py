@@ -20,7 +20,8 @@ from nbtrain.engine.step.steps import CustomStep, EvalStep, Step, Steps, TrainSt
 from nbtrain.session.resume import Resumable, RunSpec, find_resumable
 from nbtrain.session.run_hooks import trained
 from nbtrain.session.runners.background import check_beside
-from nbtrain.tracking.read import catalog
+from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import catalog, ways
 from nbtrain.tracking.storage import locations
 
 CUSTOM_STEP: Any = object()  # in the optimizer's place
@@ -86,8 +87,10 @@ def shadows(optimizer: Any, masters: Any, ema: Any, resumable: Resumable | None)
 def find_run(spec: RunSpec, resume: Any, adapter: ModelAdapter) -> Resumable | None:
     """The run to go on with, if `resume` asks for one and there is one."""
     chosen = resume._source if isinstance(resume, Run) else None
-    one_of("resume", bool(chosen) or resume, (False, True, "force"))
+    has_an_id = isinstance(resume, str) and bool(ways.ID.fullmatch(resume))
+    one_of("resume", bool(chosen) or has_an_id or resume, (False, True, "force"))
     spec.root.check_reachable()
+    chosen = RunSource.with_id(spec.root, resume) if has_an_id else chosen
     check_beside(None if adapter.is_immutable else adapter.model, spec, resumes=bool(resume))
     return find_resumable(spec, chosen, is_forced=resume == "force") if resume else None
 

@@ -8,10 +8,10 @@ from nbtrain.fit.loop import Events
 from nbtrain.fit.status import Divergence
 from nbtrain.replay import recovery
 from nbtrain.replay.past import Past
-from nbtrain.session.advice import name_of
 from nbtrain.session.runners import ending
 from nbtrain.session.runners.runner import Runner
 from nbtrain.session.session import Session
+from nbtrain.session.variables import name_of
 from nbtrain.views.hosts import environment
 
 
@@ -24,6 +24,8 @@ def course(session: Session, runner: Runner, trainer: Any, *, tells: bool = True
             with status:
                 _recover(session, runner)
         end = runner.end()
+        if tells and name_of(trainer):
+            ending.note_the_way_on(runner)
         if tells and status.divergence and not status.device_failed:
             runner.hooks.draw(urgent=True)
             _warn_of(status.divergence, session, name_of(trainer))

@@ -72,6 +72,7 @@ class SweepLoop:
         except KeyboardInterrupt:  # between two fits
             self._is_stopping, self._signal = True, ending.INTERRUPT
         finally:
+            rounds.end()
             self._display.close()
         self._tell()
         return rounds.sources()

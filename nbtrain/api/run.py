@@ -277,6 +277,11 @@ class Run:
 
         notebook.show([self._source], compare=False)
 
+    def _display_(self) -> Any:
+        from nbtrain.views.hosts import notebook
+
+        return notebook.for_marimo([self._source], compare=False)
+
     def _config(self) -> dict[str, Any]:
         return copy.deepcopy(self._source.manifest(recount=False).config)
 

@@ -144,6 +144,11 @@ class Runs(Sequence[Run]):
 
         notebook.show(self._sources(), compare=True)
 
+    def _display_(self) -> Any:
+        from nbtrain.views.hosts import notebook
+
+        return notebook.for_marimo(self._sources(), compare=True) if self else "No runs."
+
     def _sources(self) -> list[RunSource]:
         return [run._source for run in self._runs]
 

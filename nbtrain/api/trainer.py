@@ -38,10 +38,10 @@ from nbtrain.replay.backfill.filling import backfill
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import rereading
 from nbtrain.session import exporting
-from nbtrain.session.advice import name_of
 from nbtrain.session.resume import RunSpec
 from nbtrain.session.session import Session
 from nbtrain.session.updates import Update
+from nbtrain.session.variables import name_of
 from nbtrain.tracking.format import explanations, orders
 from nbtrain.tracking.format.config import plain_config
 from nbtrain.tracking.read import catalog
@@ -70,7 +70,8 @@ class Trainer:
         name, config, dir: The run's name, its settings, and the folder that holds runs (else
             `$NBTRAIN_DIR`, else `./runs`).
         resume: True goes on with the newest run of this name, or starts it. `"force"` does so even
-            if the config or the objective differs. A `Run` is the one to go on with.
+            if the config or the objective differs. A `Run`, or a run's id as a message gives it, is
+            the one to go on with.
         warm_start: Weights to start from, as `nbtrain.load` takes them. A resumed checkpoint wins.
         eval_fn: Used in place of `loss_fn` for evaluation. It may return the metrics alone.
         summarize: `{name: reduced value} -> more metrics`, on the host, after each evaluation.
@@ -104,7 +105,7 @@ class Trainer:
         name: str | None = None,
         config: Any = None,
         dir: str | os.PathLike[str] | None = None,
-        resume: bool | Literal["force"] | Run = False,
+        resume: bool | str | Run = False,
         warm_start: Run | str | os.PathLike[str] | None = None,
         eval_fn: Callable[..., Any] | None = None,
         summarize: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,

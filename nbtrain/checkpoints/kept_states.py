@@ -1,7 +1,7 @@
 """The states that a run keeps for replays, beside its checkpoints: many, small and cheap.
 
 Each is one zip file in replay/. Losing one costs time, and never a result, so nothing here fails a
-fit. docs/run-format.md specifies them.
+fit. docs/reference/run-format.md specifies them.
 """
 
 import contextlib
@@ -87,6 +87,7 @@ class KeptStates:
 
         A run's start is kept at any size that the disk's budget has room for.
         """
+        self._run.follow()
         self.remove(kept)
         is_start = lasting and not kept.step
         if not (is_start or self._make_room(kept, size(state))):

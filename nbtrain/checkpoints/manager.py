@@ -180,6 +180,7 @@ class CheckpointManager:
     def save(self, state: TrainState, *, wait: bool) -> Path | None:
         """Start a save, which ends in the background. With `wait`, None if it fails."""
         self.wait()
+        self._folder.follow()
         directory, step, best = self._directory, state.counts.step, self.kept_best(state)
         self._saved = _fingerprint(state), time.monotonic()
         arrays, frozen, metadata = contents.split(state._replace(best=best), with_digests=True)

@@ -5,13 +5,14 @@ from typing import Any
 
 from nbtrain.api.run import Run
 from nbtrain.tracking.manage import tags
+from nbtrain.tracking.read import ways
 
 
 def brief(run: Run) -> dict[str, Any]:
     """What `ls` gives. It reads no record."""
     manifest = run._source.manifest()
     created = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(manifest.created))
-    named = ("name", "status", "step", "config", "recipe", "summary")
+    named = ("name", "id", "status", "step", "config", "recipe", "summary")
     kept = {name: getattr(manifest, name) for name in named}
     marks = tags.read(run._source.folder)._asdict()
     return kept | {"path": str(run.path), "created": created} | marks
@@ -40,14 +41,14 @@ def divergence(run: Run) -> dict[str, Any] | None:
     from nbtrain.tracking.format.explanations import Summary
 
     manifest = run._source.manifest()
-    if manifest.status != "diverged":
+    if (manifest.status, manifest.source) != ("diverged", "trainer"):
         return None
     step, sign = manifest.step, manifest.progress.divergence or "the loss is not finite"
     stored = map(Summary.loads, run._source.reader().notes(records.EXPLANATION).values())
     found = [one for one in stored if one and one.lines and one.step in (step - 1, step)]
-    first = f"Build the Trainer as it was, with resume=nbtrain.Run({str(run.path)!r})."
-    facts = {"step": step, "sign": sign, "cause": None, "advice": f"{first} To find the cause:"}
-    facts["lines"] = ["print(trainer.explain(data=data))"]
-    for one in found[-1:]:
-        facts |= {"cause": one.sentence, "advice": f"{first} {one.advice}", "lines": one.lines}
+    manifest.progress.variable = ""  # whoever reads this is in another process
+    way = ways.going_on(manifest)
+    facts = {"step": step, "sign": sign, "cause": None, "advice": way.advice, "lines": way.lines}
+    for one in (ways.as_of_now(one, manifest) for one in found[-1:]):
+        facts |= {"cause": one.sentence, "advice": one.advice, "lines": one.lines}
     return facts

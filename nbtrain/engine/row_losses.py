@@ -90,7 +90,7 @@ class RowLosses:
         )
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """As it is stored. docs/run-format.md specifies the names."""
+        """As it is stored. docs/reference/run-format.md specifies the names."""
         by_row = self.totals._asdict()
         span = np.array([self.first, self.last, self.steps, by_row.pop("stride")], np.int64)
         return by_row | {"span": span, "data": np.frombuffer(self.data.encode(), np.uint8)}

@@ -5,12 +5,15 @@ import contextlib
 import dis
 import enum
 import functools
+import gc
 import inspect
 import itertools
 import linecache
 import os
 import sys
 import sysconfig
+import threading
+import traceback
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, ModuleType, SimpleNamespace
@@ -22,6 +25,7 @@ import numpy as np
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = sysconfig.get_path("stdlib") + os.sep, _OURS, "<frozen"
 _GENERATED = "__create_fn__"  # how the name of a dataclass's own method begins
+_LISTENED_TO = {"jax._src.monitoring", "logging"}  # the user's code that these call is no step
 _MAX_LISTED, _MAX_SETTINGS, _SETTINGS_DEPTH = 16, 50, 2
 # A global or a variable, and the attributes and items that are taken from it at once.
 Chain = tuple[str, tuple[tuple[bool, Any], ...]]
@@ -51,15 +55,22 @@ class UserCode:
         """Note what this thread runs inside. `fixed` are the first function's arguments that are
         the same in each call. `on_call` gets each object that is called, in Flax or by the user."""
         ignored: set[str] = set()
+        collector: dict[int, str] = {}  # by thread. It runs anybody's finalizers, at any time
+
+        def on_collection(phase: str, info: Any) -> None:
+            collector[threading.get_ident()] = phase
 
         def see(frame: FrameType, event: str, value: Any) -> None:
-            if frame.f_code.co_filename not in ignored and event == "call":
+            is_new = frame.f_code.co_filename not in ignored and event == "call"
+            if is_new and collector.get(threading.get_ident()) != "start":
                 with contextlib.suppress(Exception):  # it would surface in the user's function
                     self._see(frame, ignored, {} if self.functions else fixed, on_call)
 
         # A debugger may have the one hook, and a profiler the other.
         hooks = (sys.gettrace, sys.settrace), (sys.getprofile, sys.setprofile)
         with contextlib.ExitStack() as stack:
+            gc.callbacks.append(on_collection)
+            stack.callback(gc.callbacks.remove, on_collection)
             for current, install in [pair for pair in hooks if pair[0]() is None][:1]:
                 stack.callback(lambda: current() is see and install(None))  # noqa: B023
                 install(see)
@@ -88,7 +99,7 @@ class UserCode:
             self.packages.add(module.partition(".")[0])
             if not (is_generated or module.startswith("flax.linen")):
                 ignored.add(file)
-        elif (file, code) not in self.functions and _is_a_function(code):
+        elif (file, code) not in self.functions and _is_a_function(code) and not _listens(frame):
             outer = code.co_qualname.rpartition(".<locals>.")[0]
             is_made_inside = any(one.co_qualname == outer for _, one in self.functions)
             values = {} if is_made_inside else frame.f_locals  # else they are the step's own
@@ -120,6 +131,11 @@ class UserCode:
 @functools.lru_cache(4096)
 def is_users(file: str) -> bool:
     return not (file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file)
+
+
+def _listens(frame: FrameType) -> bool:
+    callers = (one.f_globals.get("__name__") for one, _ in traceback.walk_stack(frame))
+    return not _LISTENED_TO.isdisjoint(callers)
 
 
 def is_optimizer(value: Any) -> bool:

@@ -10,6 +10,7 @@ from nbtrain.replay import locating
 from nbtrain.replay.past import Past
 from nbtrain.replay.rereading import Rereader, rereading
 from nbtrain.tracking.format import changes
+from nbtrain.tracking.read import ways
 
 QUICK_SECONDS = 20.0
 
@@ -22,7 +23,7 @@ def advice(past: Past, trainer_name: str | None) -> str:
         if not starts:
             return (
                 "No earlier state was kept. To ask why, build the model as it was at the start, "
-                f"and a Trainer with name={past.history.manifest.name!r}, resume=True, and call "
+                f"and a Trainer with {ways.resuming(past.history.manifest)}, and call "
                 f"explain({'' if past.has_no_data else 'data=...'}). Next time, fit with "
                 "save_every=."
             )
@@ -33,18 +34,18 @@ def advice(past: Past, trainer_name: str | None) -> str:
                 if found.lines:
                     is_named = bool(found.code) and found.place in found.sentence
                     said = [found.sentence, *[f"  {found.code}"] * is_named, found.advice]
-                    return _joined(said, [lines.explain(found.step), *found.lines])
+                    return _joined(said, [lines.explain(found.step).now, *found.lines])
         if (edit := past.history.harmful_edit(sign)) is not None:
             way_on = after_an_edit(edit, lines)
-            lead = f"{lines.preface().strip()} {way_on.advice}".strip()
-            return _joined([f"T{way_on.cause[1:]}", lead], list(way_on.lines))
+            lead = f"{lines.preface()} {way_on.advice}".strip()
+            return _joined([f"T{way_on.cause[1:]}", lead], [line.now for line in way_on.lines])
         if past.history.first_of_too_many_skips():
-            lead = f"{lines.preface().strip()} To see why they began:".strip()
-            return _joined([lead], [lines.explain(sign)])
+            lead = f"{lines.preface()} To see why they began:".strip()
+            return _joined([lead], [lines.explain(sign).now])
         lead = "To see why, and to go on without the steps that are not finite:"
         asking = [] if hosts.several() else [lines.explain(None)]
         way = [*asking, *lines.branch(None, skip=[changes.NON_FINITE])]
-        return _joined([f"{lines.preface().strip()} {lead}".strip()], way)
+        return _joined([f"{lines.preface()} {lead}".strip()], [line.now for line in way])
 
 
 def _is_quick(past: Past, data: Rereader, steps: int) -> bool:

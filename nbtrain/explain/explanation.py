@@ -24,6 +24,7 @@ from nbtrain.replay.replayer import Attempt, Replay, most_exact
 from nbtrain.replay.rereading import Rereader
 from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format.explanations import Summary
+from nbtrain.tracking.read import ways
 from nbtrain.views.model.table_pictures import thumbnail
 from nbtrain.views.render import explanation as view
 from nbtrain.views.render.plain import number
@@ -84,8 +85,8 @@ def explain(
     history, sign = past.history, None
     if hosts.several():
         raise RuntimeError(
-            "explain needs the whole batch in one process. Start one alone, build the Trainer with "
-            f"name={history.manifest.name!r}, resume=True, and call trainer.explain({step or ''}"
+            "explain needs the whole batch in one process. Start one alone, "
+            f"{ways.rebuilding(history.manifest)}, and call trainer.explain({step or ''}"
             f"{', ' * bool(step)}data=...) with all processes' rows. fork and skip work here."
         )
     if step is None:
@@ -121,7 +122,7 @@ def explain(
             way = remedy.find(seen, replay, prober, lines)
         replay.park()
     examples = seen.examples.table(seen.order, attempt.rows.each)
-    summary = _summary(seen, examples, is_faithful, caveat, way, lines.preface())
+    summary = _summary(seen, examples, is_faithful, caveat, way, lines)
     _store(past, summary if is_asked_for else replace(summary, code=""))
     columns = attempt.batch.columns
     return Explanation(
@@ -143,7 +144,7 @@ def _summary(
     exact: bool,
     caveat: str,
     way: remedy.Remedy,
-    preface: str,
+    lines: remedy.Lines,
 ) -> Summary:
     sentence, notes = way.cause or seen.sentence(), [caveat, seen.note.strip()]
     if way.cause:
@@ -163,8 +164,10 @@ def _summary(
         layers=_jumps(seen.layers, "grad" if seen.attempt.train.needs_loss else "update"),
         place=seen.place(),
         code=linecache.getline(origin.file or "", origin.line or 0).strip()[:200],
-        advice=(preface.strip() + " " + way.advice).strip() if way.lines else way.advice,
-        lines=list(way.lines),
+        advice=f"{lines.preface()} {way.advice}".strip() if way.lines else way.advice,
+        lines=[line.now for line in way.lines],
+        variable=lines.variable,
+        later=[way.advice, *filter(None, (line.later for line in way.lines))] * bool(way.lines),
     )
 
 

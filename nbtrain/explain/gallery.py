@@ -1,6 +1,7 @@
 """What `Trainer.examples` does, and what it returns."""
 
 import functools
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -55,6 +56,10 @@ class Gallery(pd.DataFrame):
 
     def _repr_html_(self) -> str:
         return gallery.html(self)
+
+    def _display_(self) -> Any:
+        """marimo would draw its own table, without the pictures."""
+        return sys.modules["marimo"].Html(gallery.html(self))
 
 
 class RowStep(Step):

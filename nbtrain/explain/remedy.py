@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +20,9 @@ from nbtrain.replay import locating
 from nbtrain.replay.past import Past
 from nbtrain.replay.replayer import Replay
 from nbtrain.replay.rereading import Rereader
-from nbtrain.session.advice import name_of
+from nbtrain.session.variables import name_of
 from nbtrain.tracking.format import changes
+from nbtrain.tracking.read import ways
 from nbtrain.views.hosts import environment
 
 _MAX_LISTED = 50
@@ -32,11 +33,18 @@ _CLEAR_SHARE = 0.9
 _SUDDEN = 10  # steps before a failure that came without warning, from which rates are tried
 
 
+class Line(NamedTuple):
+    """What to type now, and what in a new process, with a Trainer that has resumed the run."""
+
+    now: str
+    later: str
+
+
 class Remedy(NamedTuple):
     """Advice, and the lines to type. A `cause` from before the step replaces its sentence."""
 
     advice: str = ""
-    lines: Sequence[str] = ()
+    lines: Sequence[Line] = ()
     cause: str = ""
 
 
@@ -44,51 +52,61 @@ class Lines:
     """Lines that work as they are, with the notebook's names. A script's are for a new process."""
 
     def __init__(self, past: Past, data: Rereader, own_name: str | None) -> None:
-        self._past = past
+        self._past, self.variable = past, own_name or ""
         spare = "new_data" if "data" in environment.variables() else "data"
-        self._trainer, self._name = own_name or "trainer", name_of(data.data) or spare
-        self._fork = "branch" if own_name == "fixed" else "fixed"
-        self._is_new_process = own_name is None
+        self._data = "" if past.has_no_data else name_of(data.data) or spare
         self._is_fresh = isinstance(data.data, Iterator)
         is_known = own_name is not None and past.last_fit is not None
-        self._needs_budget = not is_known or data.is_given or not data.may_read
-        self._needs_data = self._needs_budget and not past.has_no_data
+        self._takes_the_fit_up = is_known and not data.is_given and data.may_read
 
     def preface(self) -> str:
-        name = self._past.history.manifest.name
-        resuming = f" In a new process, first build the Trainer with name={name!r}, resume=True."
-        fresh = f" Make `{self._name}` anew, from its beginning, before explain and before fork."
-        return (fresh if self._is_fresh else "") + (resuming if self._is_new_process else "")
+        run = self._past.history.manifest
+        fresh = f"Make `{self._data}` anew, from its beginning, before explain and before fork."
+        resuming = f"In a new process, first {ways.rebuilding(run)}."
+        return " ".join([fresh] * self._is_fresh + [resuming] * (not self.variable))
 
-    def explain(self, step: int | None) -> str:
-        return f"why = {self._trainer}.explain({self._arguments(step)})"
+    def explain(self, step: int | None) -> Line:
+        def line(trainer: str, is_new: bool) -> str:
+            return f"why = {trainer}.explain({self._arguments(step, is_new)})"
+
+        return self._both(line)
 
     def branch(
         self, step: int | None, change: str = "", skip: Sequence[int | str] = (), more: str = ""
-    ) -> list[str]:
-        past, arguments = self._past, []
+    ) -> list[Line]:
+        """A fork, its fit, and in a notebook the comparison of both runs."""
+        past, fork = self._past, "branch" if self.variable == "fixed" else "fixed"
         listed, guard = skips(past.last_fit.skip if past.last_fit else ())
         own = [k for k in (*listed, *skip) if isinstance(k, int) and k > (step or 0)]
         wanted = [*sorted(set(own)), *[changes.NON_FINITE] * (guard or changes.NON_FINITE in skip)]
-        if self._needs_budget:
-            progress = past.history.manifest.progress
-            epochs, steps = progress.total_epochs, progress.total_steps
-            steps = steps or past.history.last  # it had only a time limit
-            arguments = [self._name] * self._needs_data
-            arguments.append(f"epochs={epochs}" if epochs else f"max_steps={steps}")
-            stretch = past.history.stretch_after(step or past.history.last)
-            if stretch is not None and stretch.steps_per_epoch:
-                arguments.append(f"steps_per_epoch={stretch.steps_per_epoch}")
-        if skip:
-            value = changes.NON_FINITE if wanted == [changes.NON_FINITE] else wanted
-            arguments.append(f"skip={json.dumps(value)}")
-        return [
-            f"{self._fork} = {self._trainer}.fork({self._arguments(step, change)})",
-            f"run = {self._fork}.fit({', '.join(filter(None, [*arguments, more]))})",
-        ]
+        value = changes.NON_FINITE if wanted == [changes.NON_FINITE] else wanted
 
-    def _arguments(self, step: int | None, change: str = "") -> str:
-        data = f"data={self._name}" if self._needs_data else ""
+        def forking(trainer: str, is_new: bool) -> str:
+            return f"{fork} = {trainer}.fork({self._arguments(step, is_new, change)})"
+
+        def fitting(trainer: str, is_new: bool) -> str:
+            arguments = self._fit_anew(step) if is_new else []
+            arguments += [f"skip={json.dumps(value)}" * bool(skip), more]
+            call = f"fit({', '.join(filter(None, arguments))})"
+            return ways.line(fork, [call], assigns=environment.may_assign_again())
+
+        both = Line(f"nbtrain.Runs([{self.variable}.run, {fork}.run])", "")
+        return [self._both(forking), self._both(fitting), *[both] * bool(self.variable)]
+
+    def _both(self, line: Callable[[str, bool], str]) -> Line:
+        now = line(self.variable or "trainer", not self._takes_the_fit_up)
+        return Line(now, line("trainer", True))
+
+    def _fit_anew(self, step: int | None) -> list[str]:
+        history = self._past.history
+        progress, stretch = history.manifest.progress, history.stretch_after(step or history.last)
+        steps = progress.total_steps or history.last  # it may have had only a time limit
+        length = stretch and stretch.steps_per_epoch
+        budget = ways.budget(progress.total_epochs, steps)
+        return [self._data, budget, f"steps_per_epoch={length}" * bool(length)]
+
+    def _arguments(self, step: int | None, is_new: bool, change: str = "") -> str:
+        data = f"data={self._data}" if is_new and self._data else ""
         return ", ".join(filter(None, ["" if step is None else str(step), data, change]))
 
 

@@ -51,7 +51,7 @@ class Recorder:
                     writer.add(records.NOTE, records.FINISHED, event.step, True)
                 unmeasured = event.step - self._mark[1]  # if few, the last save would outweigh them
                 self._figures(event.step, rates=unmeasured >= self._recent[1])
-        writer.report(step=event.step, epoch=event.epoch)
+        writer.report(step=event.step, epoch=event.epoch, examples=self._live.value.examples)
 
     def summaries(self, step: int, tensors: Arrays, histograms: Arrays) -> None:
         self._store.summaries(step, tensors, histograms)
@@ -63,7 +63,6 @@ class Recorder:
             device_seconds=progress.device_seconds,
             data_seconds=progress.data_seconds,
             other_seconds=dict(Counter(progress.other_seconds) + Counter(self._clock.spent)),
-            examples=self._live.value.examples,
             memory=self._live.mesh.memory(),
             seconds_left=self._options.deadline and max(0, self._options.deadline.seconds_left()),
         )

@@ -30,6 +30,7 @@ from nbtrain.replay.past import Past, Start
 from nbtrain.replay.rereading import HostBatch, Rereader
 from nbtrain.session.journal import Setup, Stretch
 from nbtrain.tracking.format import changes, records
+from nbtrain.tracking.read import ways
 
 T = TypeVar("T")
 _OF_CODE = ("optimizer", "trainable", "loss_fn", EDITED[0])
@@ -379,13 +380,12 @@ class Replay:
 
     def _lacks_a_state(self, step: int, *, changed: bool = False) -> UnreachableError:
         later = [one.step for one in self.past.starts if one.step > step]
-        name = self._history.manifest.name
         cause = (
             "the arrays were changed there, and no state of it" if changed else "no earlier state"
         )
         way = (
             f"For the first steps, build the model as it was at the start, and a Trainer with "
-            f"name={name!r}, resume=True. "
+            f"{ways.resuming(self._history.manifest)}. "
         )
         return UnreachableError(
             f"The state after step {step:,} cannot be reached: {cause} was kept. "

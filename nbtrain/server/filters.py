@@ -28,6 +28,8 @@ def matching(entries: list[Entry], text: str) -> tuple[list[Entry], str]:
     found, hint = entries, ""
     for negated, field, word, sign, value in _TERM.findall(text):
         word = word.strip('"')
+        for entry in entries if sign or word.lower() in STATUSES else ():
+            entry.complete()
         if sign and not any(_values(one, word) for one in entries):
             hint = _unknown(entries, word)
         if value or not sign:  # else it is still being typed
@@ -38,6 +40,8 @@ def matching(entries: list[Entry], text: str) -> tuple[list[Entry], str]:
 
 def sorted_by(entries: list[Entry], key: str, *, reverse: bool) -> list[tuple[Entry, Any]]:
     """The entries, each with its value of a key, in the order of those. Missing ones come last."""
+    for entry in entries:
+        entry.complete()
     pairs = [(one, next(iter(_values(one, key)), None)) for one in entries]
     if entries and not any(_values(one, key) for one in entries):
         raise ValueError(_unknown(entries, key))

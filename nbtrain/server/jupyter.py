@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from jupyter_core.paths import jupyter_path
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from jupyter_server.utils import url_path_join
 from tornado import web
+
+from nbtrain.views.hosts.environment import HAS_WIDGETS
 
 if TYPE_CHECKING:
     from nbtrain.server.index import RunIndex
@@ -26,9 +30,21 @@ def _load_jupyter_server_extension(server: Any) -> None:
         root = getattr(contents, "root_dir", "") or server.root_dir
         return RunIndex(root, hidden=contents.allow_hidden)
 
+    os.environ[HAS_WIDGETS] = str(int(_serves_widgets()))  # for the kernels
     base = url_path_join(application.settings["base_url"], "nbtrain")
-    routes = {"/(list|snapshot)": _Reading, r"/(\w+)": _Changing}
+    routes = {"/(list|snapshot|advice|marks)": _Reading, r"/(\w+)": _Changing}
     application.add_handlers(".*$", [(base + k, v, {"index": index}) for k, v in routes.items()])
+
+
+def _serves_widgets() -> bool:
+    try:
+        from jupyterlab_server.config import get_page_config
+    except ImportError:
+        return False
+    config = get_page_config(jupyter_path("labextensions"))
+    installed = {one["name"] for one in config.get("federated_extensions", ())}
+    disabled = {name.partition(":")[0] for name in config.get("disabledExtensions", ())}
+    return installed - disabled >= {"anywidget", "@jupyter-widgets/jupyterlab-manager"}
 
 
 class _Handler(APIHandler):

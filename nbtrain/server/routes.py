@@ -50,7 +50,7 @@ def _snapshot(index: RunIndex, given: dict[str, Any]) -> Reply:
     if not 0 < len(paths) <= MAX_COMPARED_RUNS:
         raise ValueError(f"Name 1 to {MAX_COMPARED_RUNS:,} runs.")
     query = Query.parse(json.loads(_text(given, "query", "{}")))
-    version, data = index.snapshot(paths, query, _text(given, "seen", ""))
+    version, data = index.snapshot(paths, _texts(given, "ids"), query, _text(given, "seen", ""))
     return Reply(204 if data is None else 200, data or b"", "application/octet-stream", version)
 
 
@@ -67,6 +67,12 @@ def _texts(given: dict[str, Any], key: str) -> list[str]:
     return values
 
 
+def _marks(given: dict[str, Any], key: str) -> dict[str, str]:
+    if not isinstance(marks := given.get(key), dict):
+        raise ValueError(f"Send {key!r} as an object.")
+    return {name: _text(marks, name) for name in ("name", "notes")}
+
+
 def _run(given: dict[str, Any]) -> tuple[str, str]:
     return _text(given, "path"), _text(given, "id")
 
@@ -74,11 +80,14 @@ def _run(given: dict[str, Any]) -> tuple[str, str]:
 _Routes = dict[str, Callable[[RunIndex, dict[str, Any]], Any]]
 _READING: _Routes = {
     "list": lambda index, x: index.listing(_text(x, "filter", ""), _text(x, "seen", "")),
+    "advice": lambda index, x: index.advice(_text(x, "id"), _text(x, "seen", "")),
+    "marks": lambda index, x: index.marks(*_run(x)),
 }
 _CHANGING: _Routes = {
     "order": lambda index, x: {"order": index.order(*_run(x), x.get("action"), x.get("value"))},
     "tag": lambda index, x: index.tag(*_run(x), _texts(x, "add"), _texts(x, "remove")),
-    "notes": lambda index, x: index.annotate(*_run(x), _text(x, "notes")),
-    "rename": lambda index, x: {"path": index.rename(*_run(x), _text(x, "name"))},
+    "edit": lambda index, x: {
+        "path": index.edit(*_run(x), _marks(x, "before"), _marks(x, "after"))
+    },
     "delete": lambda index, x: {"left": index.delete(*_run(x))},
 }

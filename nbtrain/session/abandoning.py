@@ -103,7 +103,7 @@ def _open(root: Folder, run: Manifest, into: dict[str, Any], was_begun: bool) ->
         base_name=name,
         id=into["id"],
         created=run.created - 0.001,  # so that the run that goes on stays the newest
-        progress=replace(attempt.progress, checkpoint=into["checkpoint"]),
+        progress=replace(attempt.progress, checkpoint=into["checkpoint"], variable=""),
         summary={},
         sizes={},
         parent=None,

@@ -8,35 +8,28 @@ from nbtrain.engine.errors import CALLBACK, DATA, EVALUATION, TRACE, places
 from nbtrain.engine.state import TrainState
 from nbtrain.fit.callbacks import Builtin
 from nbtrain.fit.options import FitOptions
+from nbtrain.session.variables import name_of
+from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.read import ways
 from nbtrain.views.hosts import environment
-
-
-def name_of(thing: Any) -> str | None:
-    """The notebook's variable that holds it."""
-    names = environment.variables().items()
-    return next((name for name, value in names if value is thing and name[0] != "_"), None)
 
 
 class Advice:
     """Lines to type, in the notebook's own names. A Trainer that has no name must be resumed."""
 
-    def __init__(self, trainer_name: str | None, options: FitOptions, run_name: str) -> None:
-        self.trainer, self._options, self._run_name = trainer_name, options, run_name
+    def __init__(self, trainer_name: str | None, options: FitOptions, run: Manifest) -> None:
+        self.trainer, self._options, self._run = trainer_name, options, run
+        self.calls: list[str] = []  # of the Trainer, in the last advice
 
     def go_on(self, arguments: str = "", first: str = "") -> str:
         """The end of a sentence. `first` is a call of the Trainer's that must come before."""
+        self.calls = [*[first] * bool(first), fit_call(self._options, arguments)]
         if self.trainer is None:
             schedule = self._options.schedule
-            epochs = schedule.last_epoch
-            budget = "a new max_time" if epochs is None else f"epochs={epochs}"
-            budget = budget if schedule.last_step is None else f"max_steps={schedule.last_step}"
-            resuming = f"name={self._run_name!r}, resume=True"
-            return f"build the Trainer with {resuming}, and fit with {budget}."
-        arguments = ", ".join(
-            filter(None, [arguments, "background=True" * self._options.background])
-        )
-        before = f"{self.trainer}.{first}; " * bool(first)
-        return f"run this in a new cell:\n  {before}run = {self.trainer}.fit({arguments})"
+            budget = ways.budget(schedule.last_epoch, schedule.last_step)
+            return f"{ways.rebuilding(self._run)}, and fit with {budget}."
+        line = ways.line(self.trainer, self.calls, assigns=environment.may_assign_again())
+        return f"run this in a new cell:\n  {line}"
 
     def after_lost_state(self, checkpoint: int | None) -> str:
         lost = "nbtrain: the weights were lost with this error."
@@ -100,6 +93,11 @@ class Advice:
             f"nbtrain: this came from {where}, after step {state.counts.step:,}"
             f"{', which is saved' * saved}. {fix}, and {self.go_on(arguments, first)}"
         )
+
+
+def fit_call(options: FitOptions, arguments: str = "") -> str:
+    """The call that takes this fit up again."""
+    return f"fit({', '.join(filter(None, [arguments, 'background=True' * options.background]))})"
 
 
 def _source_of(callback: Any) -> str | None:

@@ -40,7 +40,7 @@ _OLD_FUNCTIONS, _OLD_FUNCTIONS_BYTES = 64, 32 * 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Stretch:
-    """The steps after `step`, up to the next stretch. docs/run-format.md specifies the fields."""
+    """The steps after `step`, up to the next stretch. See docs/reference/run-format.md."""
 
     id: str
     step: int

@@ -44,7 +44,7 @@ def find_resumable(spec: RunSpec, chosen: RunSource | None, *, is_forced: bool) 
             return None
         folder_writer.settle_all(folder)
         manifest = ownership.check_free(folder)
-        if not is_forced:
+        if not is_forced and (spec.config or not chosen):  # a sweep has given its member's config
             ownership.check_config(manifest, spec.config)
         limit = open_rewind(folder, manifest.sizes)
         stored = CheckpointDirectory(folder).to_resume(manifest, limit)

@@ -28,7 +28,7 @@ from nbtrain.tracking.format import changes, records
 from nbtrain.tracking.format import manifest as manifests
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.manage.source import RunSource
-from nbtrain.tracking.read import catalog
+from nbtrain.tracking.read import catalog, ways
 from nbtrain.tracking.storage import locations
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.write import folder_writer, ownership
@@ -173,13 +173,14 @@ class RunHandle:
     def check_finite(self, consequence: str) -> None:
         self._live.pull()
         if names := non_finite_weights(self._live.value):
+            trainer = self.writer.progress().variable or "trainer"
             message = (
-                f"The weights are not finite ({', '.join(names[:3])}), so {consequence}. "
-                "trainer.fork() goes back to the last good step, and trainer.explain() tells why."
+                f"The weights are not finite ({', '.join(names[:3])}), so {consequence}. {trainer}"
+                f".fork() goes back to the last good step, and {trainer}.explain() tells why."
             )
             for stored in self.checkpoints.stored()[-1:]:
                 step = stored.metadata.step
-                message += f" trainer.restore() goes back to the checkpoint at step {step}."
+                message += f" {trainer}.restore() goes back to the checkpoint at step {step}."
             raise FloatingPointError(message)
 
     def restore(self, which: object) -> None:
@@ -312,7 +313,7 @@ class RunHandle:
             notice(
                 f"this is a new run, {own.name!r}, from step 0. {last.name!r} has {status}, with a "
                 f"checkpoint at step {step:,}. To go on with that, give the Trainer "
-                f"resume=nbtrain.Run({other.location!r})."
+                f"{ways.resuming(last)}."
             )
 
     def _resume(self, resumable: Resumable) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtrain import events
 from nbtrain.engine import hosts
+from nbtrain.engine.data.sources import NoData
 from nbtrain.engine.execute.clock import COMPILING, PAUSED
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.engine.execute.program import ChunkProgram
@@ -19,12 +20,14 @@ from nbtrain.fit.options import FitOptions
 from nbtrain.fit.profiler import Profiler
 from nbtrain.fit.recorder import Recorder
 from nbtrain.fit.status import FitStatus
-from nbtrain.session.advice import Advice
+from nbtrain.session import variables
+from nbtrain.session.advice import Advice, fit_call
 from nbtrain.session.journal import Journal
 from nbtrain.session.preflight import preflight
 from nbtrain.session.recipe.book import RecipeBook
 from nbtrain.session.updates import Update, Updater
 from nbtrain.tracking.format import orders
+from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.orders import Order
 from nbtrain.views.hosts import environment
 from nbtrain.views.hosts.display import Display, open_display
@@ -64,17 +67,20 @@ class RunHooks(Hooks):
                 self._updater.start_from_the_weights()
             preflight(self._executor, self.handle, self._options, callbacks, self._recipes)
         except Exception as error:
-            advice = Advice(trainer_name, self._options, self.handle.spec.name)
+            advice = Advice(trainer_name, self._options, Manifest(self.handle.spec.name))
             for note in advice.before_training(error, self._live.value):
                 environment.add_note(error, note)
             raise
 
-    def begin(self, on_order: Callable[[Order], None]) -> None:
+    def begin(self, trainer: Any, on_order: Callable[[Order], None]) -> None:
         handle, options = self.handle, self._options
         handle.prepare()
         self._recorder = Recorder(handle.writer, self._executor, options)
         self._profiler = Profiler(options.schedule.profiled, self._executor, handle.open().folder)
         handle.writer.report(controls=self.controls, lr_scale=self._live.value.lr_scale)
+        handle.writer.report(calls=[fit_call(options)], in_background=options.background)
+        handle.writer.report(has_data=options.feed.data is not NoData.TRAINING)
+        variables.note(trainer, handle.writer)
         hosts.from_first(lambda: handle.writer.hold(on_order=on_order))
         self._is_held = True
         handle.begin(options.saving)

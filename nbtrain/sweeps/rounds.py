@@ -1,5 +1,6 @@
 """Which members of a sweep are still in the running, and how far the next round takes them."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from nbtrain.checkpoints.directory import CheckpointDirectory
 from nbtrain.session.updates import Functions
 from nbtrain.tracking.format import records
 from nbtrain.tracking.format.config import flatten, plain_config
-from nbtrain.tracking.format.manifest import Manifest
+from nbtrain.tracking.format.manifest import Manifest, this_writer
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.manage.sweep_folder import SweepFolder, SweepState
 from nbtrain.tracking.read import catalog
@@ -50,23 +51,32 @@ class Rounds:
 
     @property
     def folder(self) -> SweepFolder:
-        self._folder = self._folder or SweepFolder.create(self.root, self.name)
+        if self._folder is None:
+            self._take(SweepFolder.create(self.root, self.name))
+        assert self._folder is not None
         return self._folder
+
+    def end(self) -> None:
+        if self._folder is not None:
+            self._folder.state.writer = {}
+            with contextlib.suppress(OSError):  # it only tells the list of runs
+                self._folder.save()
 
     def resume(self) -> None:
         """Find the members' runs in the newest sweep of this name, if there is one."""
-        self._folder = SweepFolder.newest(self.root, self.name)
-        if self._folder is None:
+        if (folder := SweepFolder.newest(self.root, self.name)) is None:
             return
-        self._folder.take_stop()
-        given = {run_id: name for name, run_id in self._folder.state.runs.items()}
+        self._take(folder)
+        folder.take_stop()
+        folder.save()
+        given = {run_id: name for name, run_id in folder.state.runs.items()}
         runs = {given.get(one.known.id, one.known.base_name): one for one in self._runs()}
         for member in self.members:
             member.source = runs.pop(member.name, None)
         for member in (one for one in self.members if one.source is None):
             if name := next((k for k, x in runs.items() if _is_of(member, k, x.known)), None):
                 member.name, member.source = name, runs.pop(name)
-        dropped = set(self._folder.state.dropped)
+        dropped = set(folder.state.dropped)
         self._alive = [x for x in self.members if x.name not in dropped and x.status != "diverged"]
 
     def halts(self) -> list[float | None]:
@@ -141,6 +151,10 @@ class Rounds:
         writer.release(writer.status)
         del self.folder.state.temporary[member.name]
         self.folder.save()
+
+    def _take(self, folder: SweepFolder) -> None:
+        self._folder = folder
+        folder.state.count, folder.state.writer = len(self.members), this_writer()
 
     def _runs(self) -> list[RunSource]:
         found = (RunSource(*pair) for pair in catalog.Search(1).runs(self.folder.folder))

@@ -54,7 +54,7 @@ def test_the_public_surface_is_as_pinned():
 
 
 def test_the_reference_names_all_of_it():
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference/api.md").read_text()
     words = set(
         re.findall(
             r"[a-zA-Z]\w+", re.sub(r"__\w+__.*", "", (ROOT / "tests/public.txt").read_text())

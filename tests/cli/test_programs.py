@@ -58,7 +58,7 @@ def test_the_best_run_of_a_sweep(ask, capsys):
     assert list(runs.table(best=("eval/loss", "max"), group_by="lr").index[:2]) == rates["lr"][::3]
     highest = ask("ls", "--sort", "lr", "--reverse", "--filter", "lr<1 -lr=0.1")
     assert [run["name"] for run in highest] == order[1:3]
-    assert ask("show", order[3])["divergence"]["lines"] == ["print(trainer.explain(data=data))"]
+    assert ask("show", order[3])["divergence"]["lines"] == ["trainer.explain(data=data)"]
     assert main(["ls", "--sort", "eval/los"]) == main(["ls", "--filter", "rate<1"]) == 1
     assert capsys.readouterr().err.count("No run has a setting or a metric named") == 2
 

@@ -142,7 +142,7 @@ def test_a_cell_that_starts_anew_says_how_to_go_on_with_the_stopped_run(capsys):
     counter_trainer(name="job").fit(numbered(9), steps=1)
     said = capsys.readouterr().out
     assert "a new run, 'job-2', from step 0. 'job' has stopped" in said
-    trainer = eval(f"counter_trainer(name='job', {re.search(r'resume=.*[)]', said)[0]})")
+    trainer = eval(f"counter_trainer(name='job', {re.search(r'resume=.[0-9a-f]+.', said)[0]})")
     assert trainer.fit(numbered(9), steps=1).name == "job" and losses(trainer) == [0, 1, 2]
     counter_trainer(name="job").fit(numbered(9), steps=1)
     assert capsys.readouterr().out == ""
@@ -156,7 +156,7 @@ def test_a_script_is_told_to_resume():
     with pytest.raises(OSError) as caught:
         counter_trainer(name="job").fit(data, steps=5)
     options, budget = re.search(
-        r"Trainer with (.*), and fit with (.*)\.", caught.value.__notes__[0]
+        r"as it was, with (.*), and fit with (.*)\.", caught.value.__notes__[0]
     ).groups()
     assert eval(f"counter_trainer({options}).fit(numbered(9), {budget})").history()[
         "loss"

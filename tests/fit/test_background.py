@@ -194,10 +194,8 @@ def test_a_failure_is_on_the_dashboard_and_wait_raises_it(capsys):
     run = trainer.fit(DATA, callbacks=[nbtrain.Every(4, lambda trainer: 1 / 0)], **ENDLESS)
     with pytest.raises(ZeroDivisionError):
         trainer.wait()
-    assert (run.status, run.step) == (
-        "failed",
-        4,
-    ) and "trainer.wait() raises" in capsys.readouterr().err
+    assert (run.status, run.step) == ("failed", 4)
+    assert "wait() raises ZeroDivisionError" in capsys.readouterr().err
     assert "ZeroDivisionError: division by zero" in run.report("report.html").read_text()
     assert trainer.fit(max_steps=6, data=DATA)._source.manifest().progress.error == ""
 

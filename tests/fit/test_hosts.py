@@ -300,7 +300,7 @@ def test_two_processes_fork_skip_and_obey_orders_and_are_told_how_to_explain():
         steering, outputs = pool.submit(steer), complete("fork")
         steering.result()
     assert len({re.search(r"steered at \d+ 0.5", output)[0] for output in outputs}) == 1
-    assert all("name='iterable', resume=True" in x and "Warning" not in x for x in outputs), outputs
+    assert all('with resume="' in x and "Warning" not in x for x in outputs), outputs
     for name in "arrays", "iterable":
         jobs.assert_same_bits(weights(f"{name}.safetensors"), weights(f"{name}-fork.safetensors"))
         assert nbtrain.runs()[f"{name}-fork"].changes().step.tolist() == [2, 4, 6]

@@ -260,7 +260,7 @@ def test_restoring_a_step_before_unfreezing_keeps_the_trainers_settings():
         ({"optimizer": optax.adam}, "must be an Optax transformation"),
         ({"trainable": nnx.PathContains("nothing")}, "selects no float variable"),
         ({"loss_fn": "mse"}, "loss_fn must be a function"),
-        ({"eval_fn": lambda model: 0}, "cannot be called"),
+        ({"eval_fn": lambda: 0}, "cannot be called"),
         ({"config": 3}, "config"),
         ({"reset": "no"}, "reset must be"),
         ({"optimizer": nnx.Optimizer(jobs.Net(), optax.adam(1), wrt=nnx.Param)}, "was made for"),

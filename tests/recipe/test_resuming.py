@@ -1,6 +1,8 @@
 """What a resume refuses, what it records, and what it remembers of the last fit."""
 
+import gc
 import json
+import logging
 import os
 
 import jax.numpy as jnp
@@ -238,3 +240,25 @@ def test_a_run_without_a_recipe_resumes_as_before(tmp_path):
     )
     made.trainer(made.Model(), stored).fit(made.DATA, epochs=1)
     assert run.changes().empty and "objective" in run.recipe and "model.init" not in run.recipe
+
+
+def test_listeners_and_finalizers_that_run_during_a_trace_are_not_the_step():
+    class Handler(logging.Handler):
+        def emit(self, record):
+            pass
+
+    class Garbage:
+        def __del__(self):
+            pass
+
+    def loss_fn(model, batch):
+        logger.error("traced")
+        cycles.clear()
+        gc.collect()
+        return jobs.echo(model, batch)
+
+    (logger := logging.Logger("mine")).addHandler(Handler())
+    trainer, cycles = jobs.counter_trainer(loss_fn=loss_fn), [Garbage()]
+    cycles[0].itself = cycles[0]
+    run = trainer.fit(jobs.numbered(1), steps=1, save_every=False)
+    assert [name.rpartition(".")[2] for name in run.code] == ["loss_fn", "echo"]

@@ -253,7 +253,7 @@ def test_a_large_model_uses_its_checkpoints_or_the_weights_that_it_is_given(monk
     assert jobs.updates(trainer.fork(6)) == 106
     with pytest.warns(UserWarning, match="changed after step 8, and that state was not kept"):
         trainer.fork(10)
-    with pytest.raises(ValueError, match="cannot be reached.*resume=True.*save_every="):
+    with pytest.raises(ValueError, match="cannot be reached.*resume=.*save_every="):
         trainer.fork(2)
     assert jobs.updates(jobs.counter_trainer(name="job", resume=True).fork(2, data=data)) == 2
 

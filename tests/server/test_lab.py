@@ -59,7 +59,7 @@ def test_a_blocking_fit_moves_stops_and_survives_reopening(page, server, expect)
 
     notebook = save(page, server.root / "stop.ipynb")
     output, advice = notebook["cells"][1]["outputs"]
-    assert "name='stop', resume=True" in "".join(advice["text"])
+    assert f'resume="{run._source.known.id}"' in "".join(advice["text"])
     assert (set(output["data"]), "widgets" in notebook["metadata"]) == (
         {"text/html", "text/plain"},
         False,
@@ -259,7 +259,7 @@ def test_a_fit_in_the_background_is_steered_from_its_cell(page, server, expect):
 
 @pytest.mark.slow
 def test_it_is_steered_without_the_extension_too(page, expect, tmp_path):
-    with jupyter(tmp_path, extension=False) as server:
+    with jupyter(tmp_path, disabled=["nbtrain"]) as server:
         steer_in_the_background(page, server, expect, "alone")
         expect(page.locator(".nbtrain-status")).to_have_count(0)
 

@@ -138,7 +138,8 @@ def test_tag_filter_compare_and_delete_among_a_thousand(page, server, expect):
     assert [run.name for run in nbtrain.runs(server.root / "runs", tag="best")] == ["job018"]
 
 
-CHANGES = {"tag": {"add": ["x"]}, "notes": {"notes": "x"}, "rename": {"name": "x"}, "delete": {}}
+EDIT = {"before": {"name": "job", "notes": ""}, "after": {"name": "x", "notes": "x"}}
+CHANGES = {"tag": {"add": ["x"]}, "edit": EDIT, "delete": {}}
 
 
 def test_what_is_refused(server):

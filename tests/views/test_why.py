@@ -57,7 +57,7 @@ def test_a_report_has_the_spikes_the_explanation_and_the_layers(page, show, expe
 
     page.locator(".u-over").first.click(position={"x": 60, "y": 150})
     step = page.locator(".at").first.inner_text().removeprefix("step ")
-    expect(page.locator(".question code")).to_have_text(f"trainer.explain({step})")
+    expect(page.locator(".question code")).to_have_text(f"trainer.explain({step}, data=data)")
 
 
 def test_a_comparison_draws_a_fork_from_where_it_branches():

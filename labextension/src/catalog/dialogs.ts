@@ -33,17 +33,22 @@ export class Dialogs {
     });
   }
 
-  edit(entry: Entry): void {
-    const name = Object.assign(h("input"), { value: entry.name, disabled: entry.foreign });
-    const notes = Object.assign(h("textarea"), { value: entry.notes, rows: 6 });
-    const before = [name.value, notes.value]; // as the fields have normalized them
+  async edit(entry: Entry): Promise<void> {
+    const title = `Edit ${entry.label}`;
+    const before = await this.routes.marks(entry).catch((error: Error) => error);
+    if (before instanceof Error)
+      return this.ask(title, [h("p", before.message)], "Close", [], async () => {});
+    const name = Object.assign(h("input"), { value: before.name, disabled: entry.foreign });
+    const notes = Object.assign(h("textarea"), { value: before.notes, rows: 6 });
+    const shown = { name: name.value, notes: notes.value }; // as the fields have normalized them
     const fields = [h("label", "Name", name), h("label", "Notes", notes)];
-    this.ask(`Edit ${entry.label}`, fields, "Save", [entry], async () => {
-      if (notes.value !== before[1])
-        await this.routes.change("notes", entry, { notes: notes.value });
-      if (name.value === before[0]) return;
-      await this.routes.change("rename", entry, { name: name.value });
-      this.gone.push(entry);
+    this.ask(title, fields, "Save", [entry], async () => {
+      const after = {
+        name: name.value === shown.name ? before.name : name.value,
+        notes: notes.value === shown.notes ? before.notes : notes.value,
+      };
+      await this.routes.change("edit", entry, { before, after });
+      if (after.name !== before.name) this.gone.push(entry);
     });
   }
 

@@ -1,10 +1,11 @@
 /** The list of runs: JupyterLab's side panel, and the side of `nbtrain ui`. */
 
 import { arrange, button, h, remember, set, write } from "../dom";
-import { statusSign, whole } from "../format";
+import { whole } from "../format";
 import { Dialogs } from "./dialogs";
 import styles from "./list.css";
-import type { Brief, Entry, Routes } from "./routes";
+import type { Brief, Entry, Listing, Routes } from "./routes";
+import { RunRow, SweepRow } from "./rows";
 
 const ROWS = 200;
 const HELP = "Words, a status, tag:best, width=256 or lr<0.01. A minus excludes.";
@@ -26,7 +27,9 @@ export class RunList {
   private readonly more = button("", () => this.show(this.limit + ROWS));
   private readonly note = h("p");
   private readonly chosen = new Map<string, Entry>();
-  private rows = new Map<string, HTMLElement>();
+  private rows = new Map<string, RunRow>();
+  private readonly sweepRows = new Map<string, SweepRow>();
+  private sweeps: Listing["sweeps"] = [];
   private entries: Entry[] = [];
   private total = 0;
   private limit = ROWS;
@@ -47,7 +50,7 @@ export class RunList {
     this.actions = [
       [button("Compare", () => open([...this.chosen.keys()])), (count) => count > 1],
       [button("Tag", () => dialogs.tag(chosen())), Boolean],
-      [button("Edit", () => dialogs.edit(chosen()[0]!)), (count) => count === 1],
+      [button("Edit", () => void dialogs.edit(chosen()[0]!)), (count) => count === 1],
       [button("Delete", () => dialogs.delete(chosen(), this.hidden())), Boolean],
     ];
     this.search.addEventListener("input", () => {
@@ -74,6 +77,7 @@ export class RunList {
       const listing = await this.routes.list(this.search.value, this.version);
       if (number !== this.asked) return;
       [this.version, this.running, this.total] = [listing.version, listing.running, listing.count];
+      this.sweeps = listing.sweeps;
       if (listing.runs) this.take(listing.runs);
       const empty = listing.count ? `No run matches. ${HELP}` : "No runs yet in this folder.";
       write(this.note, [!this.entries.length && empty, listing.note].filter(Boolean).join(" "));
@@ -111,12 +115,13 @@ export class RunList {
   private show(limit = this.limit): void {
     const { entries, chosen, total } = this;
     this.limit = limit;
+    const lines = this.lines();
     arrange(
       this.list,
-      entries.slice(0, limit).map((entry) => this.row(entry)),
+      lines.slice(0, limit).map((line) => line()),
     );
-    this.more.hidden = entries.length <= limit;
-    write(this.more, `Show more (${whole(entries.length - limit)} left)`);
+    this.more.hidden = lines.length <= limit;
+    write(this.more, `Show more (${whole(lines.length - limit)} left)`);
     const hidden = this.hidden().length;
     const ticked = chosen.size - hidden;
     this.all.checked = ticked > 0 && ticked === entries.length;
@@ -140,43 +145,42 @@ export class RunList {
     this.tick(range, (target as HTMLInputElement).checked);
   }
 
-  private row(entry: Entry): HTMLElement {
-    const { path, label, status, foreign } = entry;
-    const row = remember(this.rows, path, () => {
-      const box = set(h("input"), { type: "checkbox" });
-      box.addEventListener("click", (event) => this.onTick(path, event));
-      const link = button("", () => this.open([path]));
-      link.append(h("div", h("b"), h("time")), h("span"), h("span"), h("div"), h("i"));
-      return h("li", box, link);
-    });
-    const box = row.firstElementChild as HTMLInputElement;
-    const [top, state, settings, tags, bar] = row.lastElementChild!.children;
-    const { step, total } = this.running.find((one) => one.path === path) ?? entry;
-    const isRunning = status === "running";
-    const steps = `step ${whole(step)}` + (total && isRunning ? ` / ${whole(total)}` : "");
-    const own = foreign ? [isRunning && "● running", "TensorBoard files"] : [];
-    const facts = foreign ? own : [`${statusSign(status)} ${status}`, steps];
-    box.checked = this.chosen.has(path);
-    box.ariaLabel = `Select ${label}`;
-    row.title = [path, entry.settings, entry.notes.slice(0, 500)].filter(Boolean).join("\n");
-    write(top!.firstElementChild!, label);
-    write(top!.lastElementChild!, date(entry.created));
-    write(state!, facts.filter(Boolean).join(" · "));
-    write(settings!, entry.settings);
-    if (`${[...tags!.children].map((tag) => tag.textContent)}` !== `${entry.tags}`) {
-      tags!.replaceChildren(...entry.tags.map((tag) => h("mark", tag)));
+  /** What draws each line. A sweep is one, unless it is opened or the reader is searching. */
+  private lines(): (() => HTMLElement)[] {
+    const sweeps = new Map(this.search.value.trim() ? [] : this.sweeps.map((x) => [x.path, x]));
+    const groups = new Map<string, Entry[]>();
+    for (const entry of this.entries) {
+      const folder = entry.path.slice(0, entry.path.lastIndexOf("/"));
+      remember(groups, sweeps.has(folder) ? folder : entry.path, () => []).push(entry);
     }
-    (bar as HTMLElement).style.width = isRunning && total ? `${(100 * step) / total}%` : "0";
-    return row;
+    return [...groups].flatMap(([path, members]) => {
+      const own = members.map((entry) => () => this.row(entry, sweeps.has(path)));
+      if (!sweeps.has(path)) return own;
+      const row = remember(this.sweepRows, path, () => this.sweepRow(path));
+      const ticked = members.filter((entry) => this.chosen.has(entry.path)).length;
+      const head = () => row.update(members, sweeps.get(path)!.progress, ticked);
+      return row.isOpen ? [head, ...own] : [head];
+    });
   }
-}
 
-const DAY = { month: "short", day: "numeric" } as const;
-const THIS_YEAR = new Intl.DateTimeFormat([], { ...DAY, hour: "numeric", minute: "numeric" });
-const EARLIER = new Intl.DateTimeFormat([], { ...DAY, year: "numeric" });
+  private sweepRow(path: string): SweepRow {
+    return new SweepRow(path, {
+      open: () => this.open([path]),
+      tick: (members, on) => this.tick(members, on),
+      change: () => this.show(),
+      stop: (member) => this.routes.order(member, { action: "stop-sweep" }),
+    });
+  }
 
-function date(seconds: number): string {
-  const when = new Date(1000 * seconds);
-  if (!seconds || Number.isNaN(+when)) return "";
-  return (when.getFullYear() === new Date().getFullYear() ? THIS_YEAR : EARLIER).format(when);
+  private row(entry: Entry, isMember: boolean): HTMLElement {
+    const { path } = entry;
+    const row = remember(this.rows, path, () => {
+      return new RunRow(
+        () => this.open([path]),
+        (event) => this.onTick(path, event),
+      );
+    });
+    const now = this.running.find((one) => one.path === path) ?? entry;
+    return row.update(entry, now, this.chosen.has(path), isMember);
+  }
 }

@@ -4,27 +4,30 @@ import { poll } from "../bridge";
 import { Dashboard } from "../dashboard/dashboard";
 import { h } from "../dom";
 import type { Routes } from "./routes";
+import type { Snapshot } from "../snapshot";
 
 export class RunPage {
   readonly node: HTMLElement;
-  readonly title: string;
+  /** The runs' paths, and once they are known their ids, by which a rename is followed. */
+  private places: Snapshot["places"];
   private readonly dashboard: Dashboard;
   private readonly stopPolling: () => void;
   private version = "";
   private running = true;
 
   constructor(
-    private readonly paths: string[],
+    paths: string[],
     private readonly routes: Routes,
+    private readonly onMove: () => void,
   ) {
-    this.title = paths.length > 1 ? `${paths.length} runs` : paths[0]!.split("/").at(-1)!;
+    this.places = paths.map((path) => [path, ""]);
     const host = h("div.nbtrain-live");
     this.node = h("div", host);
     this.node.style.cssText = "height: 100%; padding: 8px; box-sizing: border-box; overflow: auto";
     this.dashboard = new Dashboard(host, {
       canQuery: true,
       steering: "sure",
-      query: async (query) => (await routes.snapshot(paths, query))[1]!,
+      query: async (query) => (await routes.snapshot(this.places, query))[1]!,
       order: (run, order) => routes.order(run, order),
       explain: (run, step) => routes.explain(run.id, step),
     });
@@ -32,6 +35,15 @@ export class RunPage {
       () => this.refresh(),
       () => (this.running ? 500 : 2000),
     );
+  }
+
+  get paths(): string[] {
+    return this.places.map(([path]) => path);
+  }
+
+  get title(): string {
+    const { paths } = this;
+    return paths.length > 1 ? `${paths.length} runs` : paths[0]!.split("/").at(-1)!;
   }
 
   destroy(): void {
@@ -42,11 +54,14 @@ export class RunPage {
   private async refresh(): Promise<void> {
     if (this.version && !this.node.clientWidth) return;
     try {
-      const [version, snapshot] = await this.routes.snapshot(this.paths, {}, this.version);
+      const [version, snapshot] = await this.routes.snapshot(this.places, {}, this.version);
       this.version = version;
       this.dashboard.lost = "";
       if (snapshot) {
-        this.running = snapshot.runs.some((run) => run.status === "running");
+        const before = `${this.paths}`;
+        this.places = snapshot.places.map(([path, id], i) => [path, id || this.places[i]![1]]);
+        if (`${this.paths}` !== before) this.onMove();
+        this.running = !!snapshot.sweep || snapshot.runs.some((run) => run.status === "running");
         this.dashboard.update(snapshot);
       }
     } catch (error) {

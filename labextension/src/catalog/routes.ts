@@ -1,7 +1,15 @@
 /** The routes of nbtrain/server/routes.py. */
 
 import type { Bridge } from "../bridge";
-import { type Order, type Query, type RunView, type Snapshot, decode } from "../snapshot";
+import {
+  type Advice,
+  type Order,
+  type Query,
+  type RunView,
+  type Snapshot,
+  type SweepView,
+  decode,
+} from "../snapshot";
 
 export interface Brief {
   path: string;
@@ -27,8 +35,15 @@ export interface Listing {
   /** Those that match the filter, or null if the version is still the one that was seen. */
   runs: Entry[] | null;
   count: number;
+  /** A sweep has `progress` while it runs. */
+  sweeps: { path: string; progress: SweepView | null }[];
   running: Brief[];
   note: string;
+}
+
+export interface Marks {
+  name: string;
+  notes: string;
 }
 
 /** A host's way to its server. It is given the address after `nbtrain/`. */
@@ -46,18 +61,28 @@ export class Routes implements Bridge {
   }
 
   async snapshot(
-    runs: string[] | { id: string },
+    runs: Snapshot["places"] | { id: string },
     query: Query = {},
     seen = "",
   ): Promise<[string, Snapshot | null]> {
-    const named = "id" in runs ? runs : { run: runs };
+    const named =
+      "id" in runs ? runs : { run: runs.map(([path]) => path), ids: runs.map(([, id]) => id) };
     const body = { ...named, query: JSON.stringify(query), seen };
     const response = await this.request("snapshot", {}, body);
     const data = new DataView(await response.arrayBuffer());
     return [response.headers.get("X-Nbtrain-Version") ?? "", data.byteLength ? decode(data) : null];
   }
 
-  async order(run: RunView, order: Order): Promise<string> {
+  async advice(id: string, seen: string): Promise<Advice> {
+    return (await this.request("advice", { id, seen })).json();
+  }
+
+  /** As they are now. The list may have an earlier state, and has only the start of long notes. */
+  async marks({ path, id }: Entry): Promise<Marks> {
+    return (await this.request("marks", { path, id })).json();
+  }
+
+  async order(run: Entry | RunView, order: Order): Promise<string> {
     return (await this.change<{ order: string }>("order", run, order)).order;
   }
 

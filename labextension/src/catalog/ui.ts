@@ -11,16 +11,16 @@ const headers = { Authorization: `token ${new URLSearchParams(location.search).g
 const routes = new Routes("nbtrain ui", (address, init) =>
   fetch(`nbtrain/${address}`, { ...init, headers }),
 );
-const list = new RunList(routes, (paths) => {
-  location.hash = `${new URLSearchParams(paths.map((path) => ["run", path]))}`;
-});
+const hashOf = (paths: string[]) => `#${new URLSearchParams(paths.map((path) => ["run", path]))}`;
+const list = new RunList(routes, (paths) => (location.hash = hashOf(paths)));
 const main = h("main");
 let page: RunPage | null = null;
 
 function show(): void {
   const paths = new URLSearchParams(location.hash.slice(1)).getAll("run");
   page?.destroy();
-  page = paths.length ? new RunPage(paths, routes) : null;
+  const onMove = () => history.replaceState(null, "", hashOf(page!.paths));
+  page = paths.length ? new RunPage(paths, routes, onMove) : null;
   main.replaceChildren(page?.node ?? h("p", "Click a run, or select several and compare them."));
 }
 

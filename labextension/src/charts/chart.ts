@@ -34,6 +34,8 @@ export interface Line {
   /** In a comparison: its row's id, and for a group's mean what lies behind each value. */
   id?: string;
   moments?: Moments[];
+  /** The lines behind a mean, which would hide their spikes. */
+  members?: Line[];
   diverged?: boolean;
   thin?: boolean;
 }
@@ -165,7 +167,8 @@ export class Chart {
     // Off the page, a plot would be kept alive by its listeners on the window.
     if (!width || !this.view) return this.destroy();
     const { range, log } = this.view;
-    const spanned = this.view.compare ? withoutRunaways(this.lines) : this.lines;
+    const drawn = this.lines.flatMap((line) => [line, ...(line.members ?? [])]);
+    const spanned = this.view.compare ? withoutRunaways(drawn) : drawn;
     const parts = spanned.flatMap((line) => {
       const band = line.moments && !log ? line.series.band : null;
       const edges = band
@@ -177,7 +180,7 @@ export class Chart {
     this.axis = new Axis(valueRange(series, steps, log), log);
     const [low, high] = this.axis.range;
     const leaves = (value: number) => Number.isFinite(value) && (value > high || value < low);
-    const gone = this.lines.filter((x) => !spanned.includes(x) && x.series.values.some(leaves));
+    const gone = drawn.filter((x) => !spanned.includes(x) && x.series.values.some(leaves));
     const names = gone.length > 2 ? `${gone.length} curves` : gone.map((x) => x.label).join(", ");
     write(this.beyond, gone.length ? `▲ beyond the axis: ${names}` : "");
     this.plot ??= this.create(width);
@@ -300,6 +303,14 @@ export class Chart {
       else if (line === this.lines[0])
         paint.changes(canvas, line.changes, color, { font, curve: points });
       if (series.band) paint.band(canvas, series.band, style);
+      for (const member of line.members ?? []) {
+        const own = {
+          ...canvas,
+          x: (step: number) => plot.valToPos(toX(member, step, time), "x", true),
+        };
+        paint.line(own, finite(member.series), solid, 1, line.members!.length > 4 ? 0.16 : 0.26);
+        paint.exit(own, finite(member.series), style);
+      }
       if (smoothing && (smoothAll || count > 150)) {
         const raw = series.means ?? points;
         const [from, to] = within(raw.steps, canvas.steps);

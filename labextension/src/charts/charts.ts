@@ -15,8 +15,9 @@ export interface Listener {
 
 const FIRST_CHARTS = 12;
 const MORE_CHARTS = 48;
-// Keras counts batches in these, and epochs in all others. So each has an axis of its own.
-const APART = /_vs_iterations$/;
+// Keras counts batches in the former, and epochs in all others. Each has an axis of its own.
+export const BY_EPOCH = " (by epoch)";
+const APART = /_vs_iterations$| \(by epoch\)$/;
 
 export class Charts {
   readonly node: HTMLElement;
@@ -111,7 +112,8 @@ export class Charts {
   }
 
   point(cursor: Cursor | null): void {
-    const isApart = this.isApart(cursor?.line.series.key ?? "");
+    const { key = "", by_epoch = false } = cursor?.line.series ?? {};
+    const isApart = this.isApart(by_epoch ? BY_EPOCH : key);
     for (const [title, chart] of this.charts) {
       chart.point(this.isApart(title) === isApart ? cursor : null);
     }
@@ -132,14 +134,15 @@ export class Charts {
     const thinned = this.lines.some((line) => line.series.means);
     const way = this.source.canQuery
       ? "Zoom further for single steps."
-      : "This zoom stays within the thinned data: run.widget() reaches single steps.";
+      : "This zoom stays within the thinned data: run.history() has every step.";
     const notes = [
       !detail.compare && this.lines.some((line) => line.series.band) && "Bands span the replicas.",
       this.lines.some((line) => !line.series.values.every(Number.isFinite)) &&
         "✕ is NaN, △ and ▽ are infinite.",
       this.lines.some((line) => line.changes.length) && "Upright dashes mark changes.",
       [...this.charts.keys()].some((title) => this.isApart(title)) &&
-        "Charts by iterations have their own axes.",
+        "Charts by iterations or by epoch have their own axes.",
+      this.lines.some((line) => line.members?.length) && "Faint lines are a group's runs.",
       thinned &&
         (this.lines.some((line) => line.moments)
           ? "Long curves are thinned: a mean is exact at the steps that it has."

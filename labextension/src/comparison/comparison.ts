@@ -1,7 +1,8 @@
 /** Runs side by side: how they are grouped and coloured, and what each view of them gets. */
 
 import type { Line } from "../charts/chart";
-import { arrange, button, h, remember, set, write } from "../dom";
+import { BY_EPOCH } from "../charts/charts";
+import { arrange, button, h, set, write } from "../dom";
 import { Effects } from "./effects";
 import { whole } from "../format";
 import { type Group, compare, differing, groupsOf, idOf, meanOf } from "./groups";
@@ -52,6 +53,7 @@ export class Comparison {
   update(snapshot: Snapshot, filter: string): void {
     this.snapshot = snapshot;
     const { runs, sweep } = snapshot;
+    const { steering, interrupt } = this.source;
     const groups = groupsOf(runs, this.keys);
     const abandoned = this.keys ? runs.filter((run) => run.abandoned).length : 0;
     const diverged = runs.filter((run) => run.diverged && !(abandoned && run.abandoned)).length;
@@ -60,13 +62,13 @@ export class Comparison {
     const notes = [
       sweep && `${whole(sweep.ended)} of ${whole(sweep.count)} members have ended.`,
       sweep &&
-        (this.source.steering === "blocked" ? "Interrupt (■) stops the sweep." : this.stopping),
+        (steering === "blocked" && !interrupt ? "Interrupt (■) stops the sweep." : this.stopping),
       this.keys && "Means ± one standard deviation.",
       diverged > 0 && `${whole(diverged)} diverged${this.keys ? ", and not averaged in" : ""}.`,
       abandoned > 0 && `${whole(abandoned)} abandoned, and in no group.`,
     ];
     write(this.note, notes.filter(Boolean).join(" "));
-    this.stop.hidden = !sweep || this.source.steering !== "sure";
+    this.stop.hidden = !sweep || (steering !== "sure" && !interrupt);
 
     const metrics = this.metrics;
     const result = metrics.find(({ title }) => title === this.result) ?? metrics[0];
@@ -85,7 +87,8 @@ export class Comparison {
     });
     const rows = groups.map((group, i) => row(group, styles[i]!));
     const shown = matching(metrics, filter);
-    this.table.update(rows, shown, result, !sweep);
+    const isAtRest = !sweep && runs.every((run) => run.status !== "running");
+    this.table.update(rows, shown, result, isAtRest);
     this.effects.update(rows, result);
     this.layOutTools(result);
   }
@@ -98,16 +101,22 @@ export class Comparison {
   /** A chart for each metric. A run that has diverged is drawn beside its group's mean. */
   lines({ runs, metrics }: Snapshot, filter: string): Map<string, Line[]> {
     const joined = filter.includes("+") ? filter : null;
-    const charts = new Map<string, Line[]>(metrics.map(({ title }) => [joined ?? title, []]));
+    const titles = metrics.flatMap(({ title }) => [joined ?? title, (joined ?? title) + BY_EPOCH]);
+    const charts = new Map<string, Line[]>(titles.map((title) => [title, []]));
+    const kinds = matching(metrics, filter).flatMap(({ title }) =>
+      [false, true].map((byEpoch) => ({ title, byEpoch })),
+    );
     const groups = groupsOf(runs, this.keys);
     const styles = this.styles(groups);
     groups.forEach((group, place) => {
-      for (const { title } of matching(metrics, filter)) {
-        const lines = remember(charts, joined ?? title, () => []);
+      for (const { title, byEpoch } of kinds) {
+        const lines = charts.get((joined ?? title) + (byEpoch ? BY_EPOCH : ""))!;
         const suffix = joined ? ` (${title})` : "";
         const own = group.members.flatMap((index): Line[] => {
           const run = runs[index]!;
-          const series = run.series.find(({ chart }) => chart === title);
+          const series = run.series.find(
+            (one) => one.chart === title && !!one.by_epoch === byEpoch,
+          );
           const { clock, changes, diverged } = run;
           const line = {
             id: idOf(run),
@@ -128,6 +137,7 @@ export class Comparison {
             label: group.name + suffix,
             run: -1,
             changes: [],
+            members: sound.length > 1 ? sound : [],
           });
         }
         const singles = own.filter((line) =>
@@ -221,6 +231,7 @@ export class Comparison {
 
   private async stopSweep(): Promise<void> {
     this.stopping = "Stopping…";
+    if (this.source.interrupt) return this.source.interrupt();
     await this.source
       .order(this.snapshot.runs[0]!, { action: "stop-sweep" })
       .catch((error: Error) => (this.stopping = error.message));

@@ -52,7 +52,7 @@ export function moments(all: number[]): Moments {
 export function meanOf(members: Series[]): { series: Series; moments: Moments[] } {
   const byStep = new Map<number, number[]>();
   for (const member of members) {
-    const { steps, values }: Points = member.sample ?? member;
+    const { steps, values }: Points = (members.length > 1 && member.sample) || member;
     for (let i = 0; i < steps.length; i++) {
       if (!byStep.has(steps[i]!)) byStep.set(steps[i]!, []);
       byStep.get(steps[i]!)!.push(values[i]!);

@@ -1,6 +1,6 @@
 /** A comparison's sortable table: the settings that differ, and each metric's best and last value. */
 
-import { arrange, button, h, set } from "../dom";
+import { arrange, button, h, remember, set, write } from "../dom";
 import { exact, number, statusSign, whole } from "../format";
 import { compare, differing, moments } from "./groups";
 import { type Style, swatch } from "../palette";
@@ -34,19 +34,40 @@ interface Column {
   cell(row: Row): Cell;
 }
 
+/** A row's elements, and the run that its Stop is for. */
+interface Line {
+  node: HTMLElement;
+  box: HTMLInputElement;
+  opener: HTMLElement;
+  stop: HTMLElement;
+  label: HTMLElement;
+  run?: RunView;
+}
+
 export class RunTable {
-  readonly node = set(h("div.scroll.runs"), { tabindex: 0 });
+  readonly node: HTMLElement;
+  private readonly head = h("tr");
+  private readonly body = h("tbody");
+  /** Rows and headings are changed in place, so that no click is lost while runs go on. */
+  private lines = new Map<string, Line>();
+  private readonly headings = new Map<string, HTMLElement>();
+  /** The rows' order, which stays while they are pointed at. */
+  private ids: string[] = [];
+  private isPointedAt = false;
   private readonly open = new Set<string>();
   private readonly stopped = new Map<string, string>();
   private order: { title: string; sign: number } | null = null;
   private lit: string | null = null;
-  private drawn = "";
 
   constructor(
     private readonly source: Source,
     private readonly listener: Listener,
   ) {
+    const table = set(h("table", h("thead", this.head), this.body), { "aria-label": "Runs" });
+    this.node = set(h("div.scroll.runs", table), { tabindex: 0 });
     this.node.addEventListener("pointerleave", () => listener.light(null));
+    this.body.addEventListener("pointerenter", () => (this.isPointedAt = true));
+    this.body.addEventListener("pointerleave", () => (this.isPointedAt = false));
   }
 
   /** Until the reader sorts it, the best result leads, unless the rows would keep moving. */
@@ -60,47 +81,29 @@ export class RunTable {
     const sorter = columnsOf(differing(runs), [...leading, ...(result ? [result] : [])]).find(
       ({ title }) => title === order?.title,
     );
+    const places = new Map(this.isPointedAt ? this.ids.map((id, i) => [id, i]) : []);
+    const place = (row: Row) => places.get(row.id) ?? places.size;
     const sorted = (some: Row[]) =>
-      sorter
-        ? some
-            .map((row) => ({ row, value: sorter.cell(row).value }))
-            .sort((a, b) => compare(a.value, b.value, order!.sign))
-            .map(({ row }) => row)
-        : some;
+      some
+        .map((row) => ({ row, value: sorter?.cell(row).value }))
+        .sort((a, b) => place(a.row) - place(b.row) || compare(a.value, b.value, order?.sign))
+        .map(({ row }) => row);
     const listed = sorted(rows).flatMap((row) => [
       row,
       ...(this.open.has(row.id) ? sorted(row.members ?? []) : []),
     ]);
-    const cells = listed.map((row) => columns.map((column) => column.cell(row)));
-    const states = listed.map(({ shown, style }) => [shown, style]);
-    const titles = columns.map(({ title }) => title);
-    const identity = JSON.stringify([
-      cells,
-      states,
-      titles,
-      order,
-      this.source.steering,
-      [...this.stopped],
-    ]);
-    if (identity === this.drawn) return;
-    this.drawn = identity;
-
-    const body = listed.map((row, r) => {
-      const own = cells[r]!.map(({ text, tip }, c) =>
-        set(h(`td.${columns[c]!.kind}`, text), { title: tip ?? text }),
-      );
-      own[0]!.replaceChildren(this.name(row));
-      own[1]!.append(...this.stopper(row));
-      const element = h("tr", ...own);
-      element.classList.toggle("member", grouped && !row.members);
-      element.addEventListener("pointerenter", () => this.listener.light(row.id));
-      return set(element, { "data-row": row.id });
-    });
-    const head = h("thead", h("tr", ...columns.map((column) => this.heading(column, order))));
-    const focused = this.node.querySelector<HTMLElement>(":focus")?.dataset.id;
-    arrange(this.node, [set(h("table", head, h("tbody", ...body)), { "aria-label": "Runs" })]);
-    if (focused)
-      this.node.querySelector<HTMLElement>(`[data-id="${CSS.escape(focused)}"]`)?.focus();
+    this.ids = listed.map(({ id }) => id);
+    this.lines = new Map(this.ids.map((id) => [id, this.lines.get(id) ?? this.line(id)]));
+    this.node.classList.toggle("live", !isAtRest && this.source.steering === "sure");
+    for (const row of listed) this.fill(this.lines.get(row.id)!, row, columns, grouped);
+    arrange(
+      this.head,
+      columns.map((column) => this.heading(column, order)),
+    );
+    arrange(
+      this.body,
+      [...this.lines.values()].map(({ node }) => node),
+    );
     this.light(this.lit);
   }
 
@@ -110,45 +113,73 @@ export class RunTable {
       row.classList.toggle("lit", row.dataset.row === id);
   }
 
-  private name({ id, name, style, shown, members }: Row): HTMLElement {
-    const box = set(h("input"), { type: "checkbox", "data-id": `show ${id}` });
-    box.checked = shown;
+  private line(id: string): Line {
+    const box = set(h("input"), { type: "checkbox" });
     box.addEventListener("change", () => this.listener.toggle(id));
-    const label = h("label", box, swatch(style), h("span", name));
-    if (!members) return h("div", label);
-    const isOpen = this.open.has(id);
-    const opener = button(isOpen ? "▾" : "▸", () => {
+    const opener = button("", () => {
       if (!this.open.delete(id)) this.open.add(id);
       this.listener.change();
     });
-    const attributes = { "aria-label": `Runs of ${name}`, "aria-expanded": `${isOpen}` };
-    return h("div", set(opener, { ...attributes, "data-id": `open ${id}` }), label);
+    const stop = set(
+      button("Stop", () => void this.stop(line.run!)),
+      { class: "stop" },
+    );
+    const label = h("label", box, h("i"), h("span"));
+    const node = set(h("tr", h("td.label", h("div", stop, opener, label))), { "data-row": id });
+    node.addEventListener("pointerenter", () => this.listener.light(id));
+    const line: Line = { node, box, opener, stop, label };
+    return line;
   }
 
-  private stopper({ id, name, runs: [run], members }: Row): (HTMLElement | string)[] {
-    const can = run!.status === "running" && run!.progress.controls.includes("stop");
-    if (members || !can || this.source.steering !== "sure") return [];
-    if (this.stopped.has(id)) return [` (${this.stopped.get(id)})`];
-    const stop = button("Stop", async () => {
-      this.stopped.set(id, "stopping");
-      await this.source
-        .order(run!, { action: "stop" })
-        .catch((error: Error) => this.stopped.set(id, error.message));
-      this.listener.change();
+  private fill(line: Line, row: Row, columns: Column[], grouped: boolean): void {
+    const { id, name, members } = row;
+    const { node, box, opener, stop, label } = line;
+    const running = row.runs.filter(({ status, progress }) => {
+      return status === "running" && progress.controls.includes("stop");
     });
-    return [set(stop, { class: "stop", "aria-label": `Stop ${name}`, "data-id": `stop ${id}` })];
+    const run = (line.run = members ? undefined : running[0]);
+    const fate = run && this.stopped.get(run.progress.fit);
+    stop.hidden = !run || !!fate || this.source.steering !== "sure";
+    stop.ariaLabel = `Stop ${name}`;
+    opener.hidden = !members;
+    write(opener, members ? (this.open.has(id) ? "▾" : "▸") : "");
+    set(opener, { "aria-label": `Runs of ${name}`, "aria-expanded": `${this.open.has(id)}` });
+    box.checked = row.shown;
+    const { className, style } = swatch(row.style);
+    set(label.children[1]!, { class: className, style: style.cssText });
+    write(label.lastElementChild!, name);
+    node.classList.toggle("member", grouped && !members);
+    const cells = columns.map((column, c) => {
+      const { text, tip } = column.cell(row);
+      const cell = set(node.children[c] ?? h("td"), { class: column.kind, title: tip ?? text });
+      if (c) write(cell, c === 1 && fate ? `${text} (${fate})` : text);
+      return cell;
+    });
+    arrange(node, cells);
+  }
+
+  private async stop(run: RunView): Promise<void> {
+    const { fit } = run.progress;
+    this.stopped.set(fit, "stopping");
+    this.listener.change();
+    await this.source
+      .order(run, { action: "stop" })
+      .catch((error: Error) => this.stopped.set(fit, error.message));
+    this.listener.change();
   }
 
   private heading({ title, kind }: Column, order: typeof this.order | undefined): HTMLElement {
+    const heading = remember(this.headings, `${kind} ${title}`, () => {
+      const sort = button("", () => {
+        this.order = { title, sign: heading.ariaSort === "ascending" ? -1 : 1 };
+        this.listener.change();
+      });
+      return h(`th.${kind}`, sort);
+    }) as HTMLElement;
     const sign = order?.title === title ? order.sign : 0;
-    const sort = button(title + (sign ? (sign > 0 ? " ↑" : " ↓") : ""), () => {
-      this.order = { title, sign: sign > 0 ? -1 : 1 };
-      this.listener.change();
-    });
-    const direction = sign ? (sign > 0 ? "ascending" : "descending") : "none";
-    return set(h(`th.${kind}`, set(sort, { "data-id": `sort ${title}` })), {
-      "aria-sort": direction,
-    });
+    write(heading.firstElementChild!, title + (sign ? (sign > 0 ? " ↑" : " ↓") : ""));
+    heading.ariaSort = sign ? (sign > 0 ? "ascending" : "descending") : "none";
+    return heading;
   }
 }
 
@@ -188,7 +219,7 @@ function columnsOf(settings: string[], metrics: Metric[]): Column[] {
 }
 
 function status({ runs, members }: Row): string {
-  const fates = runs.map((run) => (run.diverged ? "diverged" : run.status));
+  const fates = runs.map((run) => run.status);
   const count = (fate: string) => (members ? `${fates.filter((one) => one === fate).length} ` : "");
   const kinds = new Set(runs.map((run) => run.kind).filter(Boolean)).size;
   const said = [...new Set(fates)].map((fate) => `${statusSign(fate)} ${count(fate)}${fate}`);

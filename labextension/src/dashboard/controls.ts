@@ -4,7 +4,6 @@ import { button, h, set, write } from "../dom";
 import { exact, whole } from "../format";
 import type { Action, Order, RunView, Source } from "../snapshot";
 
-const INTERRUPT = "No control can reach this fit. Use Interrupt (■): it stops cleanly and saves.";
 const OWN_LOOP = "This is a loop of your own, and can be stopped only where it runs.";
 // nbtrain/tracking/format/orders.py has these too.
 const DONE = { pause: "Paused", unpause: "Went on", save: "Saved", evaluate: "Evaluated" };
@@ -52,12 +51,13 @@ export class Controls {
     this.run = run;
     const answered = run.progress.receipts.some((one) => one.get("id") === this.sent?.id);
     if (answered || (run.progress.fit && run.progress.fit !== this.sent?.fit)) this.sent = null;
-    const { steering } = this.source;
+    const { steering, interrupt } = this.source;
     const { controls, phase, fit, lr_scale: scale } = run.progress;
     const running = run.status === "running";
     const older: Action[] = fit ? [] : ["stop"]; // all that the first release's fits take
     const able = running && run.source === "trainer" && steering === "sure";
     const offered = new Set(able ? [...controls, ...older] : []);
+    if (running && interrupt) offered.add("stop");
     offered.delete(phase === "paused" ? "pause" : "unpause");
     for (const [action, element] of this.buttons) {
       element.hidden = !offered.has(action);
@@ -65,8 +65,11 @@ export class Controls {
     }
     this.form.hidden = !offered.has("lr-scale");
     if (scale !== this.shownScale) this.scale.value = `${(this.shownScale = scale)}`;
+    const blocked = steering === "blocked" && !interrupt;
     const hint =
-      run.source === "track" ? steering && OWN_LOOP : steering === "blocked" && INTERRUPT;
+      run.source === "track"
+        ? steering && OWN_LOOP
+        : blocked && `No control can reach this fit. ${run.stopping}`;
     write(this.note, (running && hint) || this.outcome());
     this.node.hidden = !offered.size && !this.note.textContent;
   }
@@ -95,7 +98,8 @@ export class Controls {
     this.sent = sent;
     this.onChange();
     try {
-      sent.id = await this.source.order(this.run, order);
+      if (this.source.interrupt) this.source.interrupt();
+      else sent.id = await this.source.order(this.run, order);
     } catch (error) {
       sent.error = (error as Error).message;
     }

@@ -45,6 +45,8 @@ export class Dashboard {
   private detail: Snapshot | null = null;
   private asked = 0;
   private waiting = false;
+  /** Since it was asked for, the detail's runs have changed. */
+  private isStale = false;
   /** Why the last query has failed, if it has. */
   private failure = "";
   private readonly source: Source;
@@ -59,6 +61,9 @@ export class Dashboard {
       },
       get steering() {
         return given.steering;
+      },
+      get interrupt() {
+        return given.interrupt;
       },
       query: (query) => this.telling(given.query(query)),
       order: (run, order) => given.order(run, order),
@@ -92,11 +97,18 @@ export class Dashboard {
   }
 
   update(snapshot: Snapshot): void {
-    if (this.snapshot?.runs[0]?.id !== snapshot.runs[0]?.id) this.detail = this.read = null;
-    const before = this.detail ? Math.max(...this.detail.runs.map((run) => run.step)) : Infinity;
+    const before = this.snapshot as Snapshot | undefined;
+    const isOther = !before || histories(before) !== histories(snapshot);
     this.snapshot = snapshot;
-    this.render();
-    if (!this.waiting && (this.charts.steps?.[1] ?? Infinity) > before) void this.refocus();
+    if (isOther) {
+      [this.detail, this.read, this.cursor] = [null, null, null];
+      this.tensors.forget();
+      return void this.refocus();
+    }
+    const end = this.charts.steps?.[1] ?? Infinity;
+    this.isStale ||= snapshot.runs.some((run, i) => mayChange(before.runs[i]!, run, end));
+    if (this.isStale && !this.waiting) void this.refocus();
+    else this.render();
   }
 
   lose(why: string): void {
@@ -131,16 +143,20 @@ export class Dashboard {
     const { steps, filter } = this.charts;
     const number = ++this.asked;
     const needed = this.source.canQuery && (steps || (filter && this.snapshot.left_out));
+    [this.isStale, this.waiting] = [false, !!needed];
     if (!needed) this.detail = null;
     this.render();
     if (!needed) return;
-    this.waiting = true;
     const answer = await this.source.query({ steps, filter }).catch(() => null);
-    this.waiting = false;
-    if (number === this.asked) {
-      this.detail = answer;
-      this.render();
-    }
+    if (number !== this.asked) return;
+    // The answer may be of runs that the next snapshot will bring.
+    const runs = (own: Snapshot) => `${own.runs.map(({ id, name }) => [id, name])}`;
+    [this.waiting, this.detail] = [
+      false,
+      answer && runs(answer) === runs(this.snapshot) ? answer : null,
+    ];
+    if (this.isStale) void this.refocus();
+    else this.render();
   }
 
   private async point(cursor: Cursor | null): Promise<void> {
@@ -231,6 +247,15 @@ export class Dashboard {
     if (!compare && runs[0])
       this.replicas.update(runs[0], charts.filter, cursor?.step ?? null, this.read?.runs[0]);
   }
+}
+
+function histories({ runs }: Snapshot): string {
+  return JSON.stringify(runs.map(({ history, name }) => [history, name]));
+}
+
+/** Whether a run may have new values up to a step. A fit that has gone past it has none. */
+function mayChange(before: RunView, now: RunView, step: number): boolean {
+  return before.version !== now.version && (before.step <= step || now.step <= before.step);
 }
 
 function settings(run: RunView, together: boolean): HTMLElement[] {

@@ -3,6 +3,7 @@
 import { Controls } from "./controls";
 import { arrange, h, remember, set, write } from "../dom";
 import { duration, short, statusSign, whole } from "../format";
+import { Lines } from "./lines";
 import type { Progress, RunView, Source } from "../snapshot";
 
 export class Header {
@@ -20,7 +21,7 @@ export class Header {
   });
   private readonly percent = h("span.percent");
   private readonly list = h("dl.facts");
-  private readonly way = h("p.note.way");
+  private readonly way = new Lines();
   private readonly facts = new Map<string, HTMLElement>();
   private run!: RunView;
 
@@ -34,7 +35,7 @@ export class Header {
       this.notes,
       h("div.progress", this.bar, this.percent),
     ];
-    this.node = h("header", ...top, this.list, this.controls.node, this.error, this.way);
+    this.node = h("header", ...top, this.list, this.controls.node, this.error, this.way.node);
   }
 
   /** A run that is `lost` is shown as it was last seen. */
@@ -50,7 +51,8 @@ export class Header {
     write(this.status, `${state === "paused" ? "‖" : statusSign(run.status)} ${state}`);
     this.node.dataset.status = state === "paused" ? state : run.status;
     write(this.error, error);
-    write(this.way, this.isReport ? "" : wayOn(run));
+    const isExplained = run.status === "diverged" && run.explanations.some((x) => x.lines.length);
+    this.way.show(this.isReport || isExplained ? null : run.way);
 
     const percent = total ? Math.min(100, (100 * run.step) / total) : null;
     this.bar.parentElement!.hidden = percent === null;
@@ -67,14 +69,6 @@ export class Header {
   }
 }
 
-/** The cell's own message is lost with a reload. */
-function wayOn({ source, status, name, progress }: RunView): string {
-  if (source !== "trainer" || !["stopped", "crashed"].includes(status)) return "";
-  const resume = `build the Trainer with name=${JSON.stringify(name)}, resume=True, and fit again`;
-  if (status === "crashed") return progress.checkpoint ? `To go on, ${resume}.` : "";
-  return `To go on, run trainer.fit().${progress.checkpoint ? ` After a restart, ${resume}.` : ""}`;
-}
-
 /** A Trainer's run always has the same facts, so that nothing jumps while it runs. */
 function facts({ step, progress: p, status, source, parent }: RunView): [string, string][] {
   const outOf = (done: number, total: number | null) =>
@@ -88,15 +82,19 @@ function facts({ step, progress: p, status, source, parent }: RunView): [string,
   if (source === "track") return [steps, ["Steps/s", rate(p.steps_per_second)], elapsed];
   const kinds = new Set(p.devices.map((device) => device.split(":")[0]!.toUpperCase()));
   const devices = p.devices.reduce((sum, name) => sum + 1 + Number(name.split(" +")[1] ?? 0), 0);
+  const epoch: [string, string] = ["Epoch", outOf(p.epoch, p.total_epochs)];
+  const examples: [string, string][] = [
+    ["Examples", p.examples < 1e7 ? whole(p.examples) : short(p.examples)],
+    ["Examples/s", rate(p.examples_per_second)],
+  ];
   const share =
     p.flops_per_second && p.peak_flops
       ? `${((100 * p.flops_per_second) / p.peak_flops).toFixed(1)}%`
       : "–";
   return [
     steps,
-    ["Epoch", outOf(p.epoch, p.total_epochs)],
-    ["Examples", p.examples < 1e7 ? whole(p.examples) : short(p.examples)],
-    ["Examples/s", rate(p.examples_per_second)],
+    ...(p.has_data || p.total_epochs || p.epoch ? [epoch] : []),
+    ...(p.has_data ? examples : []),
     ["Steps/s", rate(p.steps_per_second)],
     ["FLOP/s", rate(p.flops_per_second)],
     ...(p.peak_flops ? [["Of peak", share] as [string, string]] : []),

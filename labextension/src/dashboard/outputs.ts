@@ -1,6 +1,7 @@
 /**
- * A dashboard in a cell. It takes frames from the kernel while that sends them, else from the
- * server, and it outlasts the replacement of its output, so that the zoom stays.
+ * A dashboard in a cell. It takes frames from the kernel while that sends them, through the widget
+ * or through scripts, and else from the server. It outlasts the replacement of its output, so that
+ * the zoom stays. The other half is nbtrain/views/hosts/outputs.py.
  */
 
 import { bridge, poll } from "../bridge";
@@ -14,6 +15,7 @@ import {
   type RunView,
   type Snapshot,
   type Source,
+  unpack,
 } from "../snapshot";
 
 export interface Kernel {
@@ -35,6 +37,7 @@ interface Channel {
 
 const SILENCE = 6000;
 const PROBING = 60_000;
+const MARIMO_STOP = '[data-testid="interrupt-button"]';
 const KEY = Symbol.for(`nbtrain.channels.${FORMAT}`);
 const channels = ((globalThis as { [KEY]?: Map<string, Channel> })[KEY] ??= new Map());
 
@@ -58,16 +61,31 @@ export class Output implements Source {
   /** Null until it has been asked. */
   private serverKnowsIt: boolean | null = null;
   private stopWatching: (() => void) | null = null;
+  /** When a script has last carried a frame, or a sign of life. */
+  private carried = 0;
+  private advised = "";
+  private missing = 0;
+  private readonly isReport: boolean;
+  private readonly follows: boolean;
 
   constructor(
     private readonly name: string,
     first: Snapshot,
-    private readonly isReport = false,
+    { isReport = false, follows = false },
   ) {
+    [this.isReport, this.follows] = [isReport, follows];
     this.channel = channel(name);
     this.channel.outputs.add(this);
     this.dashboard = new Dashboard(this.host, this, { isReport });
-    this.show(isRunning(first) ? (this.channel.kernel?.frame ?? first) : first);
+    const isLive = isRunning(first) || follows;
+    if (name && isLive) addEventListener(`nbtrain-${name}`, this.carry);
+    this.show(isLive ? (this.channel.kernel?.frame ?? first) : first);
+  }
+
+  /** marimo's own button interrupts its kernel, which reads no message meanwhile. */
+  get interrupt(): Source["interrupt"] {
+    const button = document.querySelector<HTMLElement>(MARIMO_STOP);
+    return button && this.kernel?.blocking ? () => button.click() : undefined;
   }
 
   get canQuery(): boolean {
@@ -76,7 +94,7 @@ export class Output implements Source {
 
   get steering(): Source["steering"] {
     if (this.kernel?.blocking === false || (this.serverKnowsIt && bridge())) return "sure";
-    return this.kernel && (this.serverKnowsIt === false || !bridge()) ? "blocked" : null;
+    return this.isHeard && (this.serverKnowsIt === false || !bridge()) ? "blocked" : null;
   }
 
   /** The server goes first, since a kernel that was free may be busy with a cell now. */
@@ -101,22 +119,60 @@ export class Output implements Source {
     this.snapshot = snapshot;
     this.dashboard.lost = "";
     this.dashboard.update(snapshot);
-    if (isRunning(snapshot)) {
-      this.stopWatching ??= poll(this.watch, () => 1000);
-    } else {
-      this.stopWatching?.();
-      this.stopWatching = null;
-    }
+    if (!this.isReport || isRunning(snapshot))
+      this.stopWatching ??= poll(this.watch, () => (isRunning(this.snapshot) ? 1000 : 2500));
   }
 
   /** The HTML has been replaced. While the run goes on, the kernel's frames are newer. */
   saved(snapshot: Snapshot): void {
-    if (!isRunning(snapshot) || !this.kernel) this.show(snapshot);
-    if (!isRunning(snapshot)) channels.delete(this.name);
+    const isOver = !isRunning(snapshot) && !this.follows;
+    if (isOver || !this.isHeard) this.show(snapshot);
+    if (isOver) this.leave();
   }
 
   destroy(): void {
     this.dashboard.destroy();
+    this.stopWatching?.();
+    removeEventListener(`nbtrain-${this.name}`, this.carry);
+  }
+
+  private leave(): void {
+    channels.delete(this.name);
+    removeEventListener(`nbtrain-${this.name}`, this.carry);
+    this.carried = -1;
+  }
+
+  private get isHeard(): boolean {
+    return !!this.kernel || Date.now() - this.carried < SILENCE;
+  }
+
+  private readonly carry = async (event: Event): Promise<void> => {
+    const { detail } = event as CustomEvent<string>;
+    const frame = detail && !this.kernel ? await unpack(detail) : null;
+    if (this.carried < 0) return;
+    this.carried = Date.now();
+    if (!this.kernel && (frame || this.dashboard.lost)) this.show(frame ?? this.snapshot);
+  };
+
+  /** A run that has ended stays as it was in its cell, but for its explanations and its lines. */
+  private async advise(): Promise<void> {
+    const { top, bottom } = this.host.getBoundingClientRect();
+    const isLive = this.follows && this.kernel;
+    if (isLive || !this.hasServer || bottom <= 0 || top > innerHeight) return;
+    const { id, source } = this.snapshot.runs[0]!;
+    const news =
+      source === "trainer" &&
+      (await bridge()!
+        .advice(id, this.advised)
+        .catch(() => null));
+    const run = this.snapshot.runs[0]!;
+    if (!news || !news.way || isRunning(this.snapshot)) return;
+    this.advised = news.version;
+    const { asking, explanations } = news;
+    const hasMoved = news.step !== run.step || news.status !== run.status;
+    const way = hasMoved ? { advice: "", lines: [], later: "" } : news.way;
+    const runs = [{ ...run, way, asking: asking!, explanations: explanations! }];
+    this.show({ ...this.snapshot, runs });
   }
 
   private get kernel(): Kernel | undefined {
@@ -149,11 +205,27 @@ export class Output implements Source {
     this.dashboard.update(this.snapshot);
   }
 
+  /** An output that has left the page ends its watch, unless a notebook has only scrolled it off. */
+  private wait(): void {
+    if (isRunning(this.snapshot) || ++this.missing < 2) return;
+    this.stopWatching?.();
+    this.stopWatching = null;
+    const observer = new IntersectionObserver(([entry]) => {
+      if (!entry?.isIntersecting) return;
+      observer.disconnect();
+      this.show(this.snapshot);
+    });
+    observer.observe(this.host);
+  }
+
   private readonly watch = async (): Promise<void> => {
-    if (!this.host.isConnected) return;
-    if (this.kernel) return this.probe();
-    if (!this.isReport && Date.now() - this.born < 1500) return; // the widget may be on its way
-    let why = "Run(path).widget() follows it, as does the JupyterLab extension.";
+    if (!this.host.isConnected) return this.wait();
+    this.missing = 0;
+    if (!isRunning(this.snapshot)) return this.advise();
+    if (this.isHeard) return this.probe();
+    const patience = this.isReport ? 0 : bridge() ? 1500 : SILENCE; // a frame may be on its way
+    if (Date.now() - this.born < patience) return;
+    let why = "To see it as it is now, show the run in a cell.";
     if (bridge() && !this.snapshot.compare) {
       try {
         const [version, snapshot] = await this.askServer({}, this.version);

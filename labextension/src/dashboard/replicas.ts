@@ -46,7 +46,8 @@ export class Replicas {
     const columns = run.replicas.filter((column) => column.key.toLowerCase().includes(filter));
     const { devices, memory } = run.progress;
     const scalarsOnly = !run.replicas.length && run.series.length > 0 && devices.length > 1;
-    this.node.hidden = !columns.length && !scalarsOnly;
+    const isAlone = run.replicas.every((column) => width(column) === 1) && !memory.length;
+    this.node.hidden = (!columns.length || isAlone) && !scalarsOnly;
     this.frame.hidden = !columns.length;
     if (!columns.length) {
       return write(

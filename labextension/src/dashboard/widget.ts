@@ -10,9 +10,9 @@ interface Reply extends Answer {
 
 interface Model {
   get(name: "_frame"): DataView;
-  get(name: "_blocking"): boolean;
+  get(name: "_blocking" | "_follows"): boolean;
   get(name: "_channel"): string;
-  on(event: "change:_frame", listener: () => void): void;
+  on(event: "change:_frame" | "change:_blocking", listener: () => void): void;
   on(event: "msg:custom", listener: (reply: Reply, buffers: ArrayBufferView[]) => void): void;
   send(message: object): void;
 }
@@ -56,6 +56,10 @@ function initialize({ model }: { model: Model }): () => void {
     for (const output of own.outputs) output.show(kernel.frame);
   };
   model.on("change:_frame", onFrame);
+  model.on("change:_blocking", () => {
+    kernel.blocking = model.get("_blocking");
+    onFrame();
+  });
   model.on("msg:custom", (reply, buffers) => {
     const wasSilent = Date.now() - kernel.heard > 2 * PATIENCE;
     if (wasSilent) onFrame();
@@ -74,7 +78,8 @@ function initialize({ model }: { model: Model }): () => void {
 }
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
-  const output = new Output(model.get("_channel"), decode(model.get("_frame")));
+  const first = decode(model.get("_frame"));
+  const output = new Output(model.get("_channel"), first, { follows: model.get("_follows") });
   el.append(output.host);
   return () => output.host.parentNode === el && output.destroy();
 }

@@ -87,7 +87,10 @@ function addTabs(app: JupyterFrontEnd, routes: Routes, restorer: ILayoutRestorer
       const paths = args.paths as string[];
       let tab = tabs.find((known) => nameOf(known.paths) === nameOf(paths));
       if (!tab) {
-        tab = new Tab(paths, routes);
+        tab = new Tab(paths, routes, () => {
+          tab!.id = `nbtrain-${nameOf(tab!.paths)}`;
+          void tabs.save(tab!);
+        });
         tab.id = `nbtrain-${nameOf(paths)}`;
         tab.title.icon = icon;
         void tabs.add(tab);

@@ -8,19 +8,27 @@ import type { Routes } from "../catalog/routes";
 export class Tab extends Widget {
   private readonly page: RunPage;
 
-  constructor(
-    readonly paths: string[],
-    routes: Routes,
-  ) {
+  constructor(paths: string[], routes: Routes, onMove: () => void) {
     super();
-    this.page = new RunPage(paths, routes);
-    this.title.label = this.page.title;
-    this.title.caption = paths.slice(0, 20).join("\n");
+    this.page = new RunPage(paths, routes, () => {
+      this.entitle();
+      onMove();
+    });
+    this.entitle();
     this.title.closable = true;
     this.node.style.cssText =
       "background: var(--jp-layout-color0); color: var(--jp-ui-font-color1); outline: none";
     this.node.append(this.page.node);
     this.node.tabIndex = -1;
+  }
+
+  get paths(): string[] {
+    return this.page.paths;
+  }
+
+  private entitle(): void {
+    this.title.label = this.page.title;
+    this.title.caption = this.paths.slice(0, 20).join("\n");
   }
 
   override dispose(): void {

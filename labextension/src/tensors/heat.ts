@@ -1,10 +1,10 @@
 /** Draws a grid as a heat map or as bars, and tells which cell lies at a point. */
 
-import { inCell } from "../format";
+import { inCell, number } from "../format";
 import type { Grid } from "./grid";
 import { ALARM, style } from "../palette";
 import type { Range } from "../snapshot";
-import type { Box, Surface } from "./surface";
+import { type Box, type Surface, scaleOf, strength } from "./surface";
 
 export interface Edge {
   title: string;
@@ -23,8 +23,8 @@ export class Heat {
   private readonly strides: Place;
   /** For each patch of `strides` cells, the one that is drawn: the largest, or one not finite. */
   private readonly patches: { place: Place; value: number }[] = [];
-  private readonly low: number = 0;
-  private readonly high: number = 0;
+  private readonly low: number = Infinity;
+  private readonly high: number = -Infinity;
   private readonly foot: number;
 
   constructor(
@@ -59,6 +59,7 @@ export class Heat {
         [this.low, this.high] = [Math.min(this.low, patch.value), Math.max(this.high, patch.value)];
       }
     }
+    [this.low, this.high] = scaleOf(this.low, this.high);
   }
 
   get isEmpty(): boolean {
@@ -108,14 +109,16 @@ export class Heat {
 
   private drawCells(rows: Edge): void {
     const { surface, box, low, high, grid } = this;
-    const largest = Math.max(high, -low) || 1;
+    const isNarrow = low > 0 || high < 0;
+    const digits = 2 + Math.ceil(Math.log10(Math.max(high, -low) / (high - low)));
+    const texts = (value: number) => (isNarrow ? [number(value, digits)] : inCell(value));
     const { width, height } = this.area([0, 0], [1, 1]);
     const fits = (text: string) => surface.width(text) <= width - (width > 24 ? 4 : 1);
     for (const { place, value } of this.patches) {
       const area = this.patch(place);
-      surface.shade(area, value, largest);
-      const text = height >= 11 && width >= 11 ? (inCell(value).find(fits) ?? "") : "";
-      const colour = Math.abs(value) < 0.45 * largest ? "" : "#fff";
+      surface.shade(area, value, [low, high]);
+      const text = height >= 11 && width >= 11 ? (texts(value).find(fits) ?? "") : "";
+      const colour = strength(value, [low, high]) < 0.67 ? "" : "#fff";
       if (text)
         surface.text(text, area.left + width / 2, area.top + height / 2 + 0.5, "center", 0, colour);
     }
@@ -141,6 +144,9 @@ export class Heat {
       const width = area.width > 3 ? area.width - 1 : area.width;
       const height = Math.max(value ? 1 : 0, Math.abs(y(value) - y(0)));
       if (!Number.isFinite(value)) surface.fill({ ...area, width }, ALARM, 0.6);
+      // A bar would start far outside of the axis, so only its end is drawn.
+      else if (low > 0 || high < 0)
+        surface.fill({ ...area, width, top: y(value) - 1, height: 2 }, style(+(value < 0)).colour);
       else
         surface.fill(
           { ...area, width, height, top: value > 0 ? y(0) - height : y(0) },

@@ -4,12 +4,30 @@ import { roundTicks } from "../charts/axis";
 import { h } from "../dom";
 import { tick } from "../format";
 import { ALARM, style } from "../palette";
+import type { Range } from "../snapshot";
 
 export interface Box {
   left: number;
   top: number;
   width: number;
   height: number;
+}
+
+const NARROW = 0.25; // of the largest magnitude
+
+/**
+ * The range that a scale spans: from zero, unless that would not tell the values apart.
+ * nbtrain/views/render/svg_tensors.py has the same rule.
+ */
+export function scaleOf(low: number, high: number): Range {
+  const isNarrow = low < high && high - low < NARROW * Math.max(high, -low);
+  return isNarrow ? [low, high] : [Math.min(0, low), Math.max(0, high)];
+}
+
+/** From 0 to 1: by the square root from zero, or evenly over a range that is far from that. */
+export function strength(value: number, [low, high]: Range): number {
+  if (low <= 0 && high >= 0) return Math.sqrt(Math.abs(value) / (Math.max(high, -low) || 1));
+  return (Math.abs(value) - Math.min(Math.abs(low), Math.abs(high))) / (high - low);
 }
 
 export class Surface {
@@ -56,10 +74,10 @@ export class Surface {
   }
 
   /** Blue is positive, orange negative, and red not finite. Only zero is blank. */
-  shade(box: Box, value: number, largest: number): void {
+  shade(box: Box, value: number, range: Range): void {
     if (!Number.isFinite(value)) return this.fill(box, ALARM);
-    const strength = 0.08 + 0.92 * Math.sqrt(Math.abs(value) / largest);
-    if (value) this.fill(box, style(Number(value < 0)).colour, strength);
+    const alpha = 0.08 + 0.92 * strength(value, range);
+    if (value) this.fill(box, style(Number(value < 0)).colour, alpha);
   }
 
   /** Beside a box: the shades from `high` down to `low`, with their values. */
@@ -67,7 +85,7 @@ export class Surface {
     const bar = { left: left + width + 8, top, width: 8, height };
     for (let y = 0; y < height; y++) {
       const value = high - ((high - low) * (y + 0.5)) / height;
-      this.shade({ ...bar, top: top + y, height: 1 }, value, Math.max(high, -low));
+      this.shade({ ...bar, top: top + y, height: 1 }, value, [low, high]);
     }
     this.outline(bar, 0.25);
     for (const value of high > low ? roundTicks(low, high, height > 90 ? 4 : 2) : [low]) {

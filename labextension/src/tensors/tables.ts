@@ -8,6 +8,7 @@ import type { Picture } from "../snapshot";
 type Cell = string | number | null | { image: string; caption?: string; title?: string };
 
 const FIRST_ROWS = 300;
+const LONG = 24; // characters
 const NUMBER = /^(-?inf|nan)$/;
 const collator = new Intl.Collator([], { numeric: true });
 
@@ -41,6 +42,7 @@ export class TableViewer {
         const { image, caption = "", title = caption } = value;
         return h("td.label", set(h("img"), { src: image, alt: title, title }), caption);
       }
+      if (typeof value === "string" && value.length > LONG) return h("td.label.long", value);
       if (typeof value !== "number") return h(isText[i] ? "td.label" : "td", value ?? "–");
       const text = Number.isInteger(value) ? `${value}` : number(value);
       return set(h("td", text), { title: exact(value) });

@@ -5,11 +5,11 @@ import { nearest } from "../charts/curves";
 import { arrange, button, h, remember, set, write } from "../dom";
 import { number, whole } from "../format";
 import { HistogramViewer } from "./histograms";
+import { ImageViewer } from "./images";
 import type { Picture, Source, TensorView } from "../snapshot";
 import { TableViewer } from "./tables";
 
 const FIRST_CARDS = 8;
-const CARD_WIDTH = 372;
 
 export class Tensors {
   private readonly cards = new Map<string, Card>();
@@ -23,6 +23,11 @@ export class Tensors {
     private readonly source: Source,
     private readonly onChange: () => void,
   ) {}
+
+  /** The run is another, or has other values. */
+  forget(): void {
+    this.cards.clear();
+  }
 
   update(tensors: TensorView[], filter: string): HTMLElement[] {
     const matching = tensors.filter((tensor) => tensor.key.toLowerCase().includes(filter));
@@ -45,7 +50,7 @@ class Card {
   private readonly step = h("span.note");
   private readonly slider = set(h("input"), { type: "range" });
   private readonly text = set(h("pre"), { tabindex: 0 });
-  private readonly image = h("img");
+  private image?: ImageViewer;
   private array?: ArrayViewer;
   private histogram?: HistogramViewer;
   private table?: TableViewer;
@@ -63,11 +68,6 @@ class Card {
     this.slider.addEventListener(
       "input",
       () => void this.choose(this.steps[this.slider.valueAsNumber]!),
-    );
-    this.image.alt = key;
-    // A figure's text would break up if its pixels were dropped, and a digit's would blur.
-    this.image.addEventListener("load", () =>
-      this.node.classList.toggle("figure", this.image.naturalWidth > CARD_WIDTH),
     );
     const title = h("h3", set(h("span", key), { title: key }), this.type);
     const steps = h("div.steps", this.step, this.slider);
@@ -130,6 +130,7 @@ class Card {
     const figures = [...stats].map(([name, value]) => `${name} ${number(value)}`);
     write(this.stats, [...figures, note, some].filter(Boolean).join(" · "));
     this.node.classList.toggle("wide", form === "table");
+    if (form !== "image") this.node.classList.remove("figure", "enlarged");
     if (form === "table") {
       write(this.type, picture.shape.map(whole).join(" × "));
       arrange(this.body, [(this.table ??= new TableViewer()).node]);
@@ -139,7 +140,8 @@ class Card {
       this.text.classList.toggle("columns", /\t|\S {2}|\|/.test(text));
       arrange(this.body, [this.text]);
     } else if (form === "image") {
-      arrange(this.body, [set(this.image, { src: text })]);
+      arrange(this.body, [(this.image ??= new ImageViewer(this.node, this.source)).node]);
+      this.image.update(tensor.key, picture);
     } else {
       const viewer =
         form === "array"

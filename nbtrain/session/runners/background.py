@@ -12,11 +12,11 @@ from typing import Any
 from nbtrain._checks import notice
 from nbtrain.engine import thread_settings
 from nbtrain.fit.loop import Events
-from nbtrain.session.advice import name_of
 from nbtrain.session.resume import RunSpec
 from nbtrain.session.runners import exiting
 from nbtrain.session.runners.runner import Runner
 from nbtrain.session.runners.side_thread import Context, SideThread
+from nbtrain.session.variables import name_of
 from nbtrain.views.hosts import cell_output, environment
 
 THREAD = "nbtrain-fit"
@@ -31,6 +31,7 @@ class BackgroundRunner(Runner):
     def run(self, trainer: Any, course: Events) -> Events:
         with _out_of_interrupts_way():
             self.begin(trainer)
+            self._name = name_of(trainer)
             with self.status:
                 self.hooks.draw()
             contexts = cell_output.of_this_cell(), thread_settings.captured()
@@ -82,7 +83,8 @@ class BackgroundRunner(Runner):
                     self._error = error
                     text = f"{type(error).__name__}: {error!s:.300}"
                     fate = "failed" if isinstance(error, Exception) else "ended"
-                    message = f"nbtrain: the fit has {fate}. trainer.wait() raises {text}"
+                    wait = f"{self._name}.wait()" if self._name else "Its Trainer's wait()"
+                    message = f"nbtrain: the fit has {fate}. {wait} raises {text}"
                     print(message, file=sys.stderr, flush=True)
         finally:
             self._has_a_thread = False

@@ -16,8 +16,8 @@ def tell(runner: Runner, trainer_name: str | None) -> None:
     status, handle, outcome = runner.status, runner.hooks.handle, runner.outcome
     if not (status.signal or status.error or runner.stopped_from_outside or status.is_out_of_time):
         return
-    advice = Advice(trainer_name, runner.options, handle.open().known.name)
-    saved = runner.options.saving.at_end and status.may_save and not handle.save_is_overdue()
+    advice = Advice(trainer_name, runner.options, handle.open().known)
+    saved = _is_saved(runner)
     stopped = f"at step {runner.live.value.counts.step:,}" + (", and saved." if saved else ".")
     if outcome == "stopped" and (runner.options.saving.at_end or trainer_name):
         stopped += f" To go on, {advice.go_on()}"
@@ -42,6 +42,16 @@ def tell(runner: Runner, trainer_name: str | None) -> None:
         raise KeyboardInterrupt
 
 
+def note_the_way_on(runner: Runner) -> None:
+    """Keep the calls that follow a failure in the run. The cell's message may not last."""
+    if runner.outcome == "failed" and (error := runner.status.error) is not None:
+        handle = runner.hooks.handle
+        advice = Advice("trainer", runner.options, handle.open().known)
+        _way_on(runner, advice, error, saved=_is_saved(runner))
+        if advice.calls:
+            handle.writer.amend(calls=advice.calls)
+
+
 def tell_of_a_sweep(number: int, way_on: str) -> None:
     """A sweep was stopped, by the signal of this number or else by an order."""
     if number == signal.SIGINT and environment.kernel() is not None:
@@ -49,6 +59,11 @@ def tell_of_a_sweep(number: int, way_on: str) -> None:
     notice(f"the sweep has stopped. {way_on}")
     if number:
         signal.raise_signal(number)
+
+
+def _is_saved(runner: Runner) -> bool:
+    may_be = runner.options.saving.at_end and runner.status.may_save
+    return may_be and not runner.hooks.handle.save_is_overdue()
 
 
 def _way_on(runner: Runner, advice: Advice, error: BaseException, *, saved: bool) -> str:

@@ -13,10 +13,10 @@ from nbtrain.engine.execute.clock import PAUSED
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.fit.callbacks import Builtin, Callback
 from nbtrain.fit.loop import Events, Fit
-from nbtrain.session.advice import name_of
 from nbtrain.session.run_hooks import RunHooks
 from nbtrain.session.runners.mailbox import Mailbox
 from nbtrain.session.runners.signals import Interrupted, SignalCatcher
+from nbtrain.session.variables import name_of
 from nbtrain.tracking.format.orders import EVALUATE, PAUSE, STOP, UNPAUSE, Order
 
 
@@ -64,7 +64,7 @@ class Runner:
             self.hooks.preflight(self.callbacks, name_of(trainer))
             stack.enter_context(self._catching).enter_context(self._catcher.catching())
             stack.callback(lambda: self.hooks.end("failed", self.status))  # unless it has ended
-            self.hooks.begin(self._receive)
+            self.hooks.begin(trainer, self._receive)
             self._whole = stack.pop_all()
 
     def train(self) -> Events:

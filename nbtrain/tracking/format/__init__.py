@@ -1,1 +1,1 @@
-"""The files of a run, as docs/run-format.md specifies them."""
+"""The files of a run, as docs/reference/run-format.md specifies them."""

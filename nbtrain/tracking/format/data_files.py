@@ -1,4 +1,4 @@
-"""The files in a run's data/, and which of them count. docs/run-format.md specifies the names."""
+"""The files in a run's data/, and which of them count. See docs/reference/run-format.md."""
 
 import re
 from collections.abc import Iterable

@@ -1,7 +1,7 @@
 """The losses of a run's training rows: their file, and the note from which a dashboard draws.
 
 The file is replaced as the run goes on. It counts while a note has its token, so a rewind drops
-it with the steps that it holds. docs/run-format.md specifies both.
+it with the steps that it holds. docs/reference/run-format.md specifies both.
 """
 
 import io

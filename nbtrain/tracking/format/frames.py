@@ -1,4 +1,4 @@
-"""Logged tables. Each is some Arrow streams, which docs/run-format.md specifies."""
+"""Logged tables. Each is some Arrow streams, which docs/reference/run-format.md specifies."""
 
 import base64
 import contextlib

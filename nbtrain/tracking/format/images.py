@@ -95,10 +95,8 @@ def _checked_range(given: Any) -> Limits:
     raise ValueError(f"range must be a low and a high number, such as (-1, 1), not {given!r:.60}.")
 
 
-def reading(array: np.ndarray, limits: Limits = None) -> str:
-    """How an `Image`'s array is shown, where its shape or its values allow several ways."""
-    if limits is None and is_mask(array):
-        return "each class has a colour"
+def reading(array: np.ndarray) -> str:
+    """How an `Image`'s array is shown, where its shape allows several ways."""
     channels_first = array.ndim == 3 and array.shape[2] not in _CHANNELS
     if channels_first and (channels := _as_batch(array).shape[3]) > 1:
         return f"read as {'RGBA'[:channels]}; for several grey pictures, log array[..., None]"
@@ -142,18 +140,35 @@ def _as_array(image: Any) -> Any:
     return np.asarray(image)
 
 
-def is_mask(array: np.ndarray) -> bool:
-    """Whether an image holds class numbers, which as shades of grey would all be black."""
+def may_be_mask(array: np.ndarray) -> bool:
     if array.dtype.kind not in "iu" or _as_batch(array).shape[3] != 1:
         return False
-    return bool(1 < array.max(where=array != _UNLABELLED, initial=0) < _CLASSES)
+    return bool(array.max(where=array != _UNLABELLED, initial=0) < _CLASSES)
 
 
-def pixels(array: np.ndarray, limits: Limits = None) -> np.ndarray:
+def is_mask(array: np.ndarray) -> bool:
+    """Whether an image holds class numbers, which as shades of grey would all be black. Of 0 and 1
+    alone it is black and white."""
+    if not may_be_mask(array):
+        return False
+    highest = array.max(where=array != _UNLABELLED, initial=0)
+    return bool(highest > 1 or (highest == 1 and (array.max() > 1 or array.min() < 0)))
+
+
+def classes(mask: np.ndarray) -> dict[str, str]:
+    """The names and the colours of the classes in a mask."""
+    found = np.unique(np.where(mask < 0, _UNLABELLED, mask.astype(int))).tolist()
+    names = ("no label" if one == _UNLABELLED else f"class {one}" for one in found)
+    return dict(zip(names, (f"#{bytes(x).hex()}" for x in _class_colours()[found]), strict=True))
+
+
+def pixels(array: np.ndarray, limits: Limits = None, as_mask: bool | None = None) -> np.ndarray:
     """An `Image`'s array as one uint8 picture, `[H, W, C]`."""
-    mask, array = limits is None and is_mask(array), _as_batch(array)
-    if mask:
-        array = _class_colours()[np.where(array < 0, _UNLABELLED, array)[..., 0]]
+    if as_mask is None:
+        as_mask = limits is None and is_mask(array)
+    array = _as_batch(array)
+    if as_mask:
+        array = _class_colours()[np.where(array < 0, _UNLABELLED, array.astype(int))[..., 0]]
     elif limits or array.dtype != np.uint8 or array.max() == 1:
         usual = 0, 255 if array.dtype.kind in "iu" and array.max() > 1 else 1
         low, high = limits or usual
@@ -192,22 +207,36 @@ def _class_colours() -> np.ndarray:
 
 
 def png(picture: np.ndarray, longest_side: int | None = None) -> bytes:
+    return _encoded(picture, longest_side or max(picture.shape[:2]), "png", blends=True)
+
+
+def data_uri(
+    picture: np.ndarray,
+    side: int = 1024,
+    room: int = 48_000,
+    *,
+    may_lose: bool = False,
+    blends: bool = True,
+) -> str:
+    """A PNG with at most so many pixels a side, and with fewer if it needs over `room` bytes. If it
+    `may_lose` detail, it first becomes a WebP. Unless it `blends`, each pixel is one of its own."""
+    side, kind = min(side, max(picture.shape[:2])), "png"
+    while len(data := _encoded(picture, side, kind, blends=blends)) > room:
+        if may_lose and kind == "png":
+            kind = "webp"
+        else:
+            side = int(side * 0.9 * (room / len(data)) ** 0.5)
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _encoded(picture: np.ndarray, side: int, kind: str, *, blends: bool) -> bytes:
     import PIL.Image
 
     image = PIL.Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
-    if longest_side is not None:
-        image.thumbnail((longest_side, longest_side))
-    buffer = io.BytesIO()
-    image.save(buffer, "png")
+    ways = PIL.Image.Resampling
+    image.thumbnail((side, side), ways.BICUBIC if blends else ways.NEAREST)
+    image.save(buffer := io.BytesIO(), kind)
     return buffer.getvalue()
-
-
-def data_uri(picture: np.ndarray, side: int = 1024, room: int = 48_000) -> str:
-    """A PNG with at most so many pixels a side, and with fewer if it needs over `room` bytes."""
-    side = min(side, max(picture.shape[:2]))
-    while len(data := png(picture, side)) > room:
-        side = int(side * 0.9 * (room / len(data)) ** 0.5)
-    return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 def histogram(values: np.ndarray, buckets: int = 30) -> np.ndarray:

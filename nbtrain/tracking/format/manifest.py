@@ -12,6 +12,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbtrain._metric_names import is_loss
+
 FILE = "run.json"
 STOP_FILE = "stop"  # beside it, asks the writer to end its fit
 TAGS_FILE = "nbtrain-tags.json"  # it may lie in another tool's folder too
@@ -57,6 +59,10 @@ class Progress:
     lr_scale: float = 1.0
     error: str = ""  # that has ended the last fit
     divergence: str = ""  # by what the last fit is known to have diverged, such as "loss is nan"
+    has_data: bool = True
+    in_background: bool = False
+    variable: str = ""  # that holds the Trainer, in the writer's notebook
+    calls: list[str] = field(default_factory=lambda: ["fit()"])  # of that Trainer, to go on
     fit: str = ""  # a random id of the running fit
     controls: list[str] = field(default_factory=list)  # the orders that it takes
     receipts: list[dict[str, Any]] = field(default_factory=list)  # for its latest orders
@@ -99,8 +105,16 @@ class Manifest:
         return {k: x for k, x in self.summary.items() if last_steps[k] >= first or k in own}
 
     def current_status(self) -> str:
-        """The status, with `running` turned to `crashed` if the writer is gone."""
+        """The status, with `running` turned to `crashed` if the writer is gone. Outside a Trainer,
+        a run that has ended with a loss that is not finite has `diverged`."""
+        if self.source != "trainer" and self.status in ("finished", "stopped", "diverged"):
+            ended = "finished" if self.status == "diverged" else self.status
+            return "diverged" if self.has_a_broken_loss() else ended
         return "crashed" if self.status == "running" and not self.may_go_on() else self.status
+
+    def has_a_broken_loss(self) -> bool:
+        broken = (k for k, x in self.summary.items() if type(x) is float and not math.isfinite(x))
+        return any(map(is_loss, broken))
 
     def may_go_on(self) -> bool:
         """Whether the run has not ended, and its writer is alive."""
@@ -108,8 +122,7 @@ class Manifest:
             return False
         if self.writer.get("machine") != _machine():
             return time.time() - (self.heartbeat or self.created) < _HEARTBEAT_LIMIT
-        started = _process_start(self.writer.get("pid"))
-        return started is not None and abs(started - self.writer.get("started", 0)) < 2
+        return is_alive(self.writer)
 
     def dumps(self) -> bytes:
         fields = {**vars(self), "progress": vars(self.progress)}
@@ -135,6 +148,12 @@ def this_writer() -> dict[str, Any]:
     pid = os.getpid()
     token = os.urandom(8).hex()
     return {"token": token, "machine": _machine(), "pid": pid, "started": _process_start(pid)}
+
+
+def is_alive(writer: dict[str, Any]) -> bool:
+    """Whether a writer's process is on this machine, and has not ended."""
+    started = _process_start(writer.get("pid")) if writer.get("machine") == _machine() else None
+    return started is not None and abs(started - writer.get("started", 0)) < 2
 
 
 def _build(cls: Any, fields: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""nbtrain.json: all that a checkpoint holds beside its arrays. docs/run-format.md specifies it."""
+"""nbtrain.json: all that a checkpoint holds beside its arrays. See docs/reference/run-format.md."""
 
 import dataclasses
 import io

@@ -1,4 +1,4 @@
-"""A run's recipe: what nbtrain saw of the job. docs/run-format.md specifies it.
+"""A run's recipe: what nbtrain saw of the job. docs/reference/run-format.md specifies it.
 
 Each recipe is a note at the first step that was made with it. The manifest has the newest's values.
 """

@@ -1,6 +1,6 @@
 """A record: one key's values at some steps, and its encoding as a TensorBoard event.
 
-docs/run-format.md specifies the encoding.
+docs/reference/run-format.md specifies the encoding.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Deleting a run. Only the files that docs/run-format.md names are removed."""
+"""Deleting a run. Only the files that docs/reference/run-format.md names are removed."""
 
 import os
 import re

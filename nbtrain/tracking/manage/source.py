@@ -57,6 +57,17 @@ class RunSource:
             )
         return cls(folder, manifest)
 
+    @classmethod
+    def with_id(cls, root: Folder, run_id: str) -> RunSource:
+        """The run under `root`. It goes before its copies."""
+        found = [pair for pair in catalog.Search().runs(root) if pair[1].id == run_id]
+        if not found:
+            raise FileNotFoundError(
+                f"No run in {root.location} has the id {run_id}. If it lies elsewhere, pass that "
+                "folder as dir."
+            )
+        return cls(*max(found, key=lambda pair: catalog.rank(pair[0].name, pair[1])))
+
     @property
     def name(self) -> str:
         """The run's name, which is new at once after a rename in this process."""
@@ -112,7 +123,7 @@ class RunSource:
             manifest.step, manifest.summary, last_steps = reader.summary()
             manifest.summary = manifest.own_summary(last_steps)
             manifest.config = getattr(reader, "config", manifest.config)
-            manifest.status = "running" if reader.is_growing() else manifest.status
+            manifest.status = "running" if reader.is_growing() else manifest.current_status()
         return manifest
 
     def reader(self, *, after_manifest: bool = False) -> Reader:

@@ -4,9 +4,10 @@ import contextlib
 import json
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from nbtrain.tracking.format import orders
-from nbtrain.tracking.format.manifest import STOP_FILE, NewerFormatError
+from nbtrain.tracking.format.manifest import STOP_FILE, Manifest, NewerFormatError
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
 
@@ -24,6 +25,13 @@ class SweepState:
     dropped: list[str] = field(default_factory=list)  # pruned, or stopped one by one
     runs: dict[str, str] = field(default_factory=dict)  # the id of each member's run
     temporary: dict[str, list[int]] = field(default_factory=dict)  # the steps of such checkpoints
+    count: int = 0  # of its members
+    writer: dict[str, Any] = field(default_factory=dict)  # the process that runs it, until its end
+
+    def has_ended(self, run: Manifest, status: str) -> bool:
+        """Whether a member's run has had its last turn."""
+        is_dropped = run.id in map(self.runs.get, self.dropped)
+        return is_dropped or status in ("finished", "diverged", "failed")
 
 
 class SweepFolder:
@@ -38,7 +46,7 @@ class SweepFolder:
     @classmethod
     def newest(cls, root: Folder, name: str) -> "SweepFolder | None":
         folders = (root.child(child) for child in catalog.namesakes(root, name))
-        found = [cls(folder, state) for folder in folders if (state := _read(folder))]
+        found = [cls(folder, state) for folder in folders if (state := read(folder))]
         own = [one for one in found if name in (one.state.name, one.folder.name)]
         return max(own, key=lambda one: one.state.created, default=None)
 
@@ -64,7 +72,7 @@ def _dumps(state: SweepState) -> bytes:
     return json.dumps({"format": FORMAT, **vars(state)}).encode()
 
 
-def _read(folder: Folder) -> SweepState | None:
+def read(folder: Folder) -> SweepState | None:
     if (data := folder.read(FILE)) is None:
         return None
     try:
@@ -77,6 +85,8 @@ def _read(folder: Folder) -> SweepState | None:
                 list(map(str, own["dropped"])),
                 dict(own.get("runs", {})),
                 dict(own.get("temporary", {})),
+                int(own.get("count", 0)),
+                dict(own.get("writer", {})),
             )
     except (ValueError, KeyError, TypeError):
         raise OSError(

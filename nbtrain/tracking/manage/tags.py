@@ -49,14 +49,18 @@ def change(folder: Folder, changed: Callable[[Marks], Marks]) -> Marks:
         if catalog.read(folder) is None and not catalog.event_files(folder):
             raise FileNotFoundError(f"The run in {folder.location} was moved, renamed or deleted.")
         tags, notes = changed(_read(folder))
-        if not isinstance(notes, str) or len(notes) > _MAX_NOTES:
-            raise ValueError(
-                f"notes must be a string of at most {_MAX_NOTES:,} characters, not {notes!r:.60}."
-            )
+        check_notes(notes)
         marks = Marks(checked_tags(tags), notes)
         with locations.writing(folder.path(TAGS_FILE)) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **marks._asdict()}))
     return marks
+
+
+def check_notes(notes: Any) -> None:
+    if not isinstance(notes, str) or len(notes) > _MAX_NOTES:
+        raise ValueError(
+            f"notes must be a string of at most {_MAX_NOTES:,} characters, not {notes!r:.60}."
+        )
 
 
 def checked_tags(tags: Any) -> tuple[str, ...]:

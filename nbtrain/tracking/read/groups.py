@@ -1,12 +1,10 @@
 """Which runs belong together, and which have diverged. Tables, figures and views agree."""
 
 import json
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbtrain._checks import suggest
-from nbtrain._metric_names import is_loss
 from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.recipe import PREFIX
@@ -92,10 +90,9 @@ def keys_of(group_by: Any, manifests: Sequence[Manifest]) -> list[str] | None:
 
 
 def has_diverged(manifest: Manifest) -> bool:
-    """Whether a run has diverged. Outside a Trainer no status says so, and the last loss tells."""
-    losses = (value for key, value in manifest.summary.items() if is_loss(key))
-    is_broken = any(type(value) is float and not math.isfinite(value) for value in losses)
-    return manifest.status == "diverged" or (is_broken and manifest.source != "trainer")
+    """Whether a run has diverged. Outside a Trainer the last loss tells, also while it runs."""
+    is_broken = manifest.source != "trainer" and manifest.has_a_broken_loss()
+    return manifest.status == "diverged" or is_broken
 
 
 def runaways(spans: dict[int, tuple[float, float]]) -> list[int]:

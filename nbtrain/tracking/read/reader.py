@@ -115,9 +115,19 @@ class Reader:
             for record in self._records([entry]):
                 yield record.where(np.isin(record.steps, wanted)).in_order()
 
+    def kinds(self, key: str) -> dict[int, str]:
+        """At each step, the kind of a key's value that is not a number. `[]` is a tensor, and a
+        list of texts a table."""
+        return {at: kind for kind in records.PICTURED for at in self.outline(kind, key)}
+
+    def pictured_in_order(self, key: str) -> Iterator[Record]:
+        """`tensors_in_order` for all of a key's kinds."""
+        for kind, own in itertools.groupby(sorted(self.kinds(key).items()), lambda pair: pair[1]):
+            steps = [step for step, _ in own]
+            yield from self.tensors_in_order(kind, key, steps[0], steps[-1])
+
     def find_tensor(self, key: str, step: int | None) -> Any:
-        kinds = {at: kind for kind in records.PICTURED for at in self.outline(kind, key)}
-        if not kinds:
+        if not (kinds := self.kinds(key)):
             if key in self.keys(records.SCALAR):
                 raise KeyError(f"{key!r} is a number. Read it with run.history({key!r}).")
             known = suggest(key, (name for kind, name in self._index if kind in records.PICTURED))

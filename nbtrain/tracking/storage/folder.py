@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nbtrain._files import rename, replacing, sync
+from nbtrain.tracking.storage.anchor import Anchor
 
 
 class Folder:
@@ -22,6 +23,8 @@ class Folder:
 
     is_shared = True  # other processes see at once what is written under `local`
     moves_on_rename = True  # so a folder's name tells which names its run may have
+
+    _anchor: Anchor | None = None
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -49,6 +52,20 @@ class Folder:
     def afresh(self) -> Folder:
         """The same folder, without a local copy that would hide what others have published."""
         return self
+
+    def keep_track(self) -> None:
+        """From now on, `follow` finds the folder if somebody renames or moves it."""
+        self._anchor = Anchor(self.local)
+
+    def follow(self) -> None:
+        if (anchor := self._anchor) is not None and (moved := anchor.new_place()) is not None:
+            self.location, self.local = moved, Path(moved)
+
+    def lose_track(self) -> None:
+        self._anchor = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_anchor": None}
 
     def is_there(self, has_own_files: Callable[[], bool]) -> bool:
         """Whether its writer can go on. A deleted run may leave other people's files behind."""

@@ -179,6 +179,9 @@ class RemoteFolder(Folder):
             elif [key.lstrip("/") for key in found] == [f"{self._path(name)}/".lstrip("/")]:
                 self._fs.rm_file(found[0])  # the folder's marker
 
+    def keep_track(self) -> None:
+        """Nobody moves the local copy."""
+
     def relocate(self, target: Folder, twins: list[Folder]) -> None:
         """A store cannot move a folder at once, so it keeps its name."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbtrain._checks import warn
 from nbtrain.tracking.format import changes, orders, records
+from nbtrain.tracking.format import manifest as manifests
 from nbtrain.tracking.format.config import merged
 from nbtrain.tracking.format.manifest import STOP_FILE, Manifest, Progress
 from nbtrain.tracking.format.orders import Order
@@ -69,6 +70,7 @@ class FolderWriter(RunWriter):
             (self.folder.local / STOP_FILE).unlink(missing_ok=True)
             self._manifest.begin(takes_orders=on_order is not None)
             self._on_order = on_order
+            self.folder.keep_track()
             self._files.write()
         self._thread.wake()
 
@@ -108,6 +110,7 @@ class FolderWriter(RunWriter):
 
     def release(self, status: str) -> None:
         self._on_order = None
+        self.folder.follow()
         try:
             self._files.close()  # now, while the status keeps other writers out
         finally:
@@ -116,6 +119,7 @@ class FolderWriter(RunWriter):
                 self._files.segments.complete_board()
                 self._manifest.end(status)
                 self._files.write()
+                self.folder.lose_track()
             self.settle()
 
     def shut_down(self) -> None:
@@ -178,6 +182,11 @@ class FolderWriter(RunWriter):
 
     def report(self, **figures: Any) -> None:
         self._manifest.report(**figures)
+
+    def amend(self, **figures: Any) -> None:
+        self.report(**figures)
+        if self.folder.is_shared and (self.folder.local / manifests.FILE).exists():
+            self._note_news()
 
     def set_fields(self, **fields: Any) -> None:
         if any(getattr(self._manifest.now, name) != value for name, value in fields.items()):
@@ -266,6 +275,7 @@ class FolderWriter(RunWriter):
         self._manifest.recount(self.folder)
 
     def _take_orders(self) -> None:
+        self.folder.follow()
         if self._on_order is not None:
             for order in orders.collect(self.folder.local, self._manifest.now.progress.fit):
                 self.send(order)

@@ -35,7 +35,10 @@ class LiveManifest:
     def copy(self) -> Manifest:
         """The manifest, for a caller that may edit it."""
         now = self.now
-        return replace(now, progress=replace(now.progress), summary=dict(now.summary))
+        status = now.status if now.status == "running" else now.current_status()
+        return replace(
+            now, progress=replace(now.progress), summary=dict(now.summary), status=status
+        )
 
     def report(self, **figures: Any) -> None:
         """Set the run's `step`, or fields of its `Progress`."""

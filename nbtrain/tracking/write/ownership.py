@@ -72,7 +72,7 @@ def take_over(folder: Folder, source: str) -> Manifest:
         written.append(f"{manifests.FILE}.unreadable-{os.urandom(4).hex()}")
         folder.write(written[-1], damaged)
     manifest.id = manifest.id or os.urandom(8).hex()
-    manifest.writer = manifests.this_writer()
+    manifest.writer, manifest.progress.variable = manifests.this_writer(), ""
     folder.write(manifests.FILE, manifest.dumps())
     for name in reversed(written):
         folder.publish(name, folder.local / name)

@@ -37,6 +37,7 @@ class RunFiles:
         self._unwritten: list[Record] = []
 
     def has_work(self) -> bool:
+        self.folder.follow()
         waiting = len(self._queue) or self._unwritten or self.is_unsaved
         return bool(self._is_running() or waiting) and self.folder.local.exists()
 
@@ -84,6 +85,7 @@ class RunFiles:
 
     def write(self, batch: Sequence[Record] = ()) -> None:
         """Append these records, and then replace run.json."""
+        self.folder.follow()
         where = self.folder.local
         with self.lock:
             if self._is_taken():

@@ -56,6 +56,9 @@ class RunWriter:
     def report(self, **figures: Any) -> None:
         """Set the run's `step`, or fields of its `Progress`."""
 
+    def amend(self, **figures: Any) -> None:
+        """Set fields of the `Progress` of a run that may have ended, and write them."""
+
     def progress(self) -> Progress:
         return Progress()
 

@@ -128,14 +128,13 @@ class _Widget(_Live):
         from nbtrain.views.hosts.widget import Dashboard
 
         self._widget = Dashboard(self._view_model, blocking=self._blocking)
-        self._output = notebook.LiveOutput(self._widget)
+        self._widget._show()
 
     def _draw(self) -> None:
         self._widget._refresh(again=threading.current_thread() is threading.main_thread())
-        self._output.keep_current()
 
     def _finish(self) -> None:
-        self._output.finish()
+        self._widget._finish()
 
 
 class _Lines(_Live):

@@ -8,6 +8,7 @@ from typing import Any
 from nbtrain._checks import notice, one_of
 from nbtrain.tracking.storage.folder import Folder
 
+HAS_WIDGETS = "NBTRAIN_SERVER_HAS_WIDGETS"  # nbtrain/server/jupyter.py sets it
 _MODES = ("auto", "widget", "text", "summary", "none")
 _said_ephemeral: set[str] = set()
 
@@ -23,6 +24,22 @@ def kernel() -> Any:
     return shell() if getattr(shell(), "kernel", None) is not None else None
 
 
+def marimo() -> Any:
+    """marimo's module, if one of its notebooks is running this thread."""
+    module = sys.modules.get("marimo")
+    return module if getattr(module, "running_in_notebook", bool)() else None
+
+
+def may_assign_again() -> bool:
+    """Whether a new cell may assign to `run`. marimo allows one cell for each name."""
+    return marimo() is None
+
+
+def has_widgets() -> bool:
+    """Whether the server that has started this kernel is known to serve anywidget."""
+    return os.environ.get(HAS_WIDGETS) == "1"
+
+
 def is_jupyterlab() -> bool:
     """Whether the front end is JupyterLab or Notebook 7. No other sends this with a cell."""
     return "deletedCells" in request().get("metadata", {})
@@ -32,7 +49,7 @@ def variables() -> dict[str, Any]:
     """The variables that the user can type next. A script has none."""
     if shell() is not None:
         return dict(shell().user_ns)
-    return dict(vars(sys.modules["__main__"])) if hasattr(sys, "ps1") else {}
+    return dict(vars(sys.modules["__main__"])) if hasattr(sys, "ps1") or marimo() else {}
 
 
 def cell_name(file: str) -> str | None:
@@ -52,6 +69,8 @@ def display_mode(display: object) -> str:
     if display == "auto":
         display = os.environ.get("NBTRAIN_DISPLAY") or "auto"
         one_of("$NBTRAIN_DISPLAY", display, _MODES)
+    if marimo() is not None:
+        return "widget" if display == "auto" else str(display)
     if kernel() is None:
         return "text" if display in ("auto", "widget") else str(display)
     if display != "auto":

@@ -1,7 +1,5 @@
 """What a cell shows: a live dashboard, and the lasting HTML that stands for it."""
 
-import threading
-import time
 from typing import Any
 
 from nbtrain.tracking.manage.source import RunSource
@@ -9,8 +7,6 @@ from nbtrain.views.hosts import environment
 from nbtrain.views.model.view_model import ViewModel
 from nbtrain.views.render import page, plain, text
 
-_INTERIM_BYTES = 200_000
-_FIRST_REFRESH, _LAST_REFRESH = 3.0, 60.0
 _shown: tuple[str | None, set[tuple[str, bool]]] = (None, set())
 
 
@@ -32,48 +28,30 @@ def show(sources: list[RunSource], *, compare: bool, display: str = "auto") -> N
     if mode == "widget" and any(source.manifest().status == "running" for source in sources):
         from nbtrain.views.hosts import widget
 
-        LiveOutput(widget.following(sources, compare=compare))
+        widget.following(sources, compare=compare)._show()
     else:
         show_once(ViewModel(sources, compare=compare), mode)
+
+
+def for_marimo(sources: list[RunSource], *, compare: bool) -> Any:
+    """What marimo is to show of runs that are a cell's value. It runs no script in HTML."""
+    from nbtrain.views.hosts import widget
+
+    if any(source.manifest().status == "running" for source in sources):
+        return widget.following(sources, compare=compare)
+    return widget.Dashboard(ViewModel(sources, compare=compare), blocking=False)
 
 
 def show_once(view_model: ViewModel, mode: str) -> None:
     """Show the runs as they are now: as lasting HTML, or as text."""
     view_model.update()
-    if mode in ("widget", "static") and view_model.followers:
+    if mode == "widget" and view_model.followers and (marimo := environment.marimo()):
+        from nbtrain.views.hosts.widget import Dashboard
+
+        marimo.output.append(Dashboard(view_model, blocking=False))
+    elif mode in ("widget", "static") and view_model.followers:
         from IPython.display import display
 
         display(page.lasting(view_model), raw=True)
     else:
         plain.write((text.full if mode == "text" else text.stable)(view_model.snapshot()))
-
-
-class LiveOutput:
-    """A widget's output, which becomes HTML at its end.
-
-    A widget's view does not outlast a reload. JupyterLab runs a widget that has no view, so there
-    the output is HTML from the start, and the widget only carries the frames to it.
-    """
-
-    def __init__(self, widget: Any) -> None:
-        from IPython.display import display
-
-        self._widget, self._stands_alone = widget, environment.is_jupyterlab()
-        self._pause, self._refreshed = _FIRST_REFRESH, time.monotonic()
-        if self._stands_alone:
-            data, metadata = widget._as_html(_INTERIM_BYTES), {}
-        else:
-            data, metadata = widget._repr_mimebundle_()  # anywidget's carries Colab's metadata
-        self._handle: Any = display(data, metadata=metadata, raw=True, display_id=True)
-
-    def keep_current(self) -> None:
-        """Renew the HTML now and then, so that a notebook saved in mid-fit has a recent state."""
-        if self._stands_alone and time.monotonic() > self._refreshed + self._pause:
-            self._handle.update(self._widget._as_html(_INTERIM_BYTES), raw=True)
-            self._pause, self._refreshed = min(3 * self._pause, _LAST_REFRESH), time.monotonic()
-
-    def finish(self) -> None:
-        self._widget._refresh()  # for a page whose output the update cannot reach
-        self._handle.update(self._widget._as_html(page.MAX_OUTPUT_BYTES), raw=True)
-        if self._stands_alone or threading.current_thread() is threading.main_thread():
-            self._widget.close()  # else it stays for Colab, which drops another thread's update

@@ -23,7 +23,7 @@ class SweepDisplay:
         self._view_model = ViewModel([], compare=True)
         self._over: set[str] = set()
         self._moved: set[str] = set()
-        self._output: Any = None
+        self._widget: Any = None
         self._next = time.monotonic() + (mode == "text")
 
     def show(self, moved: RunSource, *, is_over: bool = False) -> None:
@@ -47,8 +47,8 @@ class SweepDisplay:
         view_model = self._view_model
         view_model.follow(sources)
         view_model.sweep, view_model.moving = None, None
-        if self._output is not None:
-            self._output.finish()
+        if self._widget is not None:
+            self._widget._finish()
         else:
             notebook.show_once(view_model, self._mode)
         for source in sources:
@@ -61,9 +61,8 @@ class SweepDisplay:
         view_model.follow(sources)
         view_model.moving, self._moved = self._moved, set()
         view_model.sweep = SweepView(len(self._over), self._count)
-        if self._output is None:
+        if self._widget is None:
             self._widget = Dashboard(view_model, blocking=True)
-            self._output = notebook.LiveOutput(self._widget)
+            self._widget._show()
         else:
             self._widget._refresh()
-            self._output.keep_current()

@@ -8,11 +8,13 @@ from typing import Any
 
 import anywidget
 import traitlets
+from IPython.display import display
 
 from nbtrain.tracking.format.orders import Order
 from nbtrain.tracking.manage.source import RunSource
 from nbtrain.tracking.read.groups import AUTO
-from nbtrain.views.hosts import explainers
+from nbtrain.views.hosts import environment, explainers
+from nbtrain.views.hosts.outputs import Output
 from nbtrain.views.model import wire
 from nbtrain.views.model.snapshot import Query
 from nbtrain.views.model.view_model import LIVE_BYTES, ViewModel
@@ -29,35 +31,58 @@ class Dashboard(anywidget.AnyWidget):
     _frame = traitlets.Bytes().tag(sync=True)
     _blocking = traitlets.Bool().tag(sync=True)
     _channel = traitlets.Unicode().tag(sync=True)  # by which the page finds its HTML outputs
+    _follows = traitlets.Bool().tag(sync=True)  # it goes on after its runs have ended
 
-    def __init__(self, view_model: ViewModel, *, blocking: bool) -> None:
-        self._view_model = view_model
+    def __init__(self, view_model: ViewModel, *, blocking: bool, follows: bool = False) -> None:
+        self._view_model, self._outputs = view_model, list[Output]()
         self._shown: object = view_model.update()
         self._sent = time.monotonic()
         frame = wire.encode(view_model.snapshot())
-        super().__init__(_frame=frame, _blocking=blocking, _channel=uuid.uuid4().hex)
+        channel = uuid.uuid4().hex
+        super().__init__(_frame=frame, _blocking=blocking, _channel=channel, _follows=follows)
         self.on_msg(Dashboard._on_message)
+
+    def _show(self) -> None:
+        """Put the dashboard into the running cell."""
+        with self._view_model.lock:
+            self._outputs.append(Output.of(self))
+
+    def _finish(self) -> None:
+        self._refresh()  # for a page whose output the update cannot reach
+        while self._outputs:
+            self._outputs.pop().finish()
+
+    def _ipython_display_(self, **options: Any) -> None:
+        """As a cell's value it is saved with the notebook. In a layout it is a plain widget."""
+        if environment.display_mode("auto") in ("static", "summary"):  # nobody watches
+            display(self._as_html(page.MAX_OUTPUT_BYTES) | {"text/plain": repr(self)}, raw=True)
+        else:
+            self._show()
 
     def _refresh(self, *, again: bool = False) -> None:
         """Send a frame if the run has changed; with `again`, also if it has not."""
         with self._view_model.lock:
-            version = self._view_model.update()
+            version, now = self._view_model.update(), time.monotonic()
             if version != self._shown:
-                self._shown, self._frame = version, wire.encode(self._view_model.snapshot())
+                self._shown, self._sent = version, now
+                self._frame = wire.encode(self._view_model.snapshot())
             elif again:
+                self._sent = now
                 self.send_state("_frame")
-            elif time.monotonic() > self._sent + _HEARTBEAT_PERIOD and self._is_running():
+            elif now > self._sent + _HEARTBEAT_PERIOD and self._is_running():
+                self._sent = now
                 self.send({})  # without it, the page takes the kernel for gone
-            else:
-                return
-            self._sent = time.monotonic()
+            for output in self._outputs:
+                output.keep_current(version)
 
     def _is_running(self) -> bool:
-        return any(one.manifest.status == "running" for one in self._view_model.followers)
+        statuses = (one.manifest.status for one in self._view_model.followers)
+        return self._view_model.sweep is not None or "running" in statuses
 
     def _as_html(self, limit: int) -> dict[str, Any]:
         with self._view_model.lock:
-            return page.lasting(self._view_model, self._channel, limit)
+            channel = page.Channel(self._channel, self._follows)
+            return page.lasting(self._view_model, channel, limit)
 
     def close(self) -> None:
         if self.comm is not None:
@@ -96,7 +121,8 @@ class Dashboard(anywidget.AnyWidget):
 
 def following(sources: list[RunSource], *, compare: bool, group_by: Any = AUTO) -> Dashboard:
     """A dashboard that reads its runs until it is closed."""
-    dashboard = Dashboard(ViewModel(sources, compare=compare, group_by=group_by), blocking=False)
+    view_model = ViewModel(sources, compare=compare, group_by=group_by)
+    dashboard = Dashboard(view_model, blocking=False, follows=True)
     reference = weakref.ref(dashboard)
     threading.Thread(target=_follow, args=(reference,), name="nbtrain-follow", daemon=True).start()
     return dashboard

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
@@ -20,8 +21,9 @@ _EVALUATIONS = ("eval", "val", "valid", "validation")
 
 
 def metrics(runs: Sequence[DownsampledRun]) -> list[Metric]:
-    """The runs' metrics, those of evaluations first. Keys such as `loss` and `train_loss` are one
-    metric, unless some run has both."""
+    """The runs' metrics, the likeliest result first: one that most runs have, that is known to be
+    better high or low, and that comes from an evaluation. Keys such as `loss` and `train_loss` are
+    one metric, unless some run has both."""
     keys = list(dict.fromkeys(key for run in runs for key in run.lines))
     meanings = {key: _meaning(key) for key in keys}
     uses = (Counter(map(meanings.__getitem__, run.lines)) for run in runs)
@@ -30,7 +32,27 @@ def metrics(runs: Sequence[DownsampledRun]) -> list[Metric]:
     for key, meaning in meanings.items():
         joined.setdefault(key if meaning in doubtful else meaning, []).append(key)
     found = [Metric(" · ".join(own), own, _is_lower_better(own, runs)) for own in joined.values()]
-    return sorted(found, key=lambda one: not {"eval", "test"} & set(meanings[one.keys[0]]))
+    having = {x.title: sum(any(k in run.lines for k in x.keys) for run in runs) for x in found}
+    most = max(having.values(), default=0)
+
+    def rank(metric: Metric) -> tuple[bool, ...]:
+        key = metric.keys[0]
+        is_evaluated = bool({"eval", "test"} & set(meanings[key]))
+        return 2 * having[metric.title] <= most, lower_is_better(key) is None, not is_evaluated
+
+    return sorted(found, key=rank)
+
+
+def with_epochs_apart(curves: list[list[Series]], are_foreign: list[bool]) -> list[list[Series]]:
+    """Keras counts epochs under keys such as `epoch_loss`. Beside steps they would be a dot."""
+
+    def counts_epochs(series: Series, is_foreign: bool) -> bool:
+        return is_foreign and series.key.rpartition("/")[2].startswith("epoch_")
+
+    pairs = list(zip(curves, are_foreign, strict=True))
+    if all(counts_epochs(x, flag) or "_vs_iterations" in x.key for own, flag in pairs for x in own):
+        return curves
+    return [[replace(x, by_epoch=counts_epochs(x, flag)) for x in own] for own, flag in pairs]
 
 
 def curves(

@@ -163,8 +163,6 @@ class DownsampledRun:
         history: LayerHistory | TensorHistory = self.layers
         if record.key != records.LAYERS or not LayerHistory.takes(record):
             history = self._history(record.key)
-            if record.kind != history.kind:
-                history.begin(record.kind)
         self.out_of_order |= bool(record.steps[0] <= history.last)
         if record.steps[0] > history.last:
             history.add(record)

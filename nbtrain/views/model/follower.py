@@ -10,6 +10,7 @@ from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.records import Record
 from nbtrain.tracking.manage import tags
 from nbtrain.tracking.manage.source import RunSource
+from nbtrain.tracking.read import ways
 from nbtrain.tracking.read.reader import Cursor, Reader
 from nbtrain.views.model import unlearned
 from nbtrain.views.model.downsampled import BUCKETS, DownsampledRun
@@ -41,8 +42,14 @@ class Follower:
         """Take in what is new. Returns something that differs whenever the view would."""
         self._take_in()
         manifest, progress = self.manifest, self.manifest.progress
-        state = manifest.status, manifest.step, progress.phase, manifest.latest_changes
-        news = progress.receipts[-1:], repr(manifest.config)
+        state: tuple[object, ...] = (
+            manifest.status,
+            manifest.step,
+            progress.phase,
+            manifest.latest_changes,
+        )
+        news = progress.receipts[-1:], repr(manifest.config), progress.calls
+        state += manifest.id, manifest.name, ways.variable(manifest), self.source.is_gone
         self.version = self.restarts, self._read, self.marks, *state, *news
         return self.version
 
@@ -96,18 +103,17 @@ class Follower:
 
     def _rebuild(self, reader: Reader) -> None:
         """Read the run anew, as only the reader knows which value of a repeated step counts."""
-        self.downsampled = self._empty()
+        self.downsampled, self.restarts = self._empty(), self.restarts + 1
         keys = reader.keys(records.SCALAR)
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             names = itertools.product(self._numbers, keys[start : start + _KEYS_AT_ONCE])
             found = (reader.series(kind, key, keep=False) for kind, key in names)
             self.downsampled.add_together([series for series in found if series is not None])
-        for kind in self._others:
-            for key in reader.keys(kind):
-                if kind in records.PICTURED:
-                    self.downsampled.add(reader.tensors_in_order(kind, key))
-                elif (series := reader.series(kind, key, keep=False)) is not None:
-                    self.downsampled.add([series])
+        notes = (reader.series(records.NOTE, key, keep=False) for key in reader.keys(records.NOTE))
+        for note in filter(None, notes):
+            self.downsampled.add([note])
+        for key in dict.fromkeys(k for kind in self._others[1:] for k in reader.keys(kind)):
+            self.downsampled.add(reader.pictured_in_order(key))
         self.downsampled.out_of_order = False
 
 
@@ -157,4 +163,3 @@ class Listener(Follower):
             with self.source.reader().pinned() as reader:
                 self._heard.clear()
                 self._rebuild(reader)
-            self.restarts += 1

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,15 @@ from nbtrain.views.model.wire import narrow
 
 _MAX_TEXT = 8000
 _MAX_BUCKETS = 256
+_BUCKETS_IN_THE_BULK = 32  # at most, where they differ in width
+_IMAGE_SIDE, _IMAGE_BYTES = 2048, (48_000, 400_000)
 OVERVIEW_CELLS = 64 * 64
 
 
 @np.errstate(all="ignore")
-def draw(record: records.Record, room: int, window: Window | None = None) -> Picture:
+def draw(
+    record: records.Record, room: int, window: Window | None = None, *, as_mask: bool = False
+) -> Picture:
     """The picture of a record with one step. An array is whole if it fits in `room` bytes and has
     no `window`."""
     kind, step = record.kind, int(record.steps[0])
@@ -30,11 +35,7 @@ def draw(record: records.Record, room: int, window: Window | None = None) -> Pic
         return _histogram(step, value)
     known = Picture(step, "array", value.shape, value.dtype.name)
     if kind == records.IMAGE:
-        stats = _stats(records.widen(value.real))
-        stats = {name: x for name, x in stats.items() if name not in ("mean", "std")}
-        pixels, note = images.pixels(value, record.limits), images.reading(value, record.limits)
-        text = images.data_uri(pixels)
-        return replace(known, form="image", text=text, stats=stats, note=note)
+        return _image(known, value, record.limits, room, as_mask and images.may_be_mask(value))
     if not value.size or not value.ndim:
         return replace(known, form="text", text=str(value.tolist()) if value.size else "(empty)")
     numbers = np.abs(value) if value.dtype.kind == "c" else records.widen(value)
@@ -67,6 +68,16 @@ def part_of(whole: Picture, window: Window | None, cells: int) -> Picture:
     return replace(whole, values=narrow(values).copy(), window=window, blocks=tuple(blocks))
 
 
+def _image(known: Picture, value: np.ndarray, limits: Any, room: int, as_mask: bool) -> Picture:
+    pixels, room = images.pixels(value, limits, as_mask), int(np.clip(room // 2, *_IMAGE_BYTES))
+    text = images.data_uri(pixels, _IMAGE_SIDE, room, may_lose=not as_mask, blends=not as_mask)
+    if as_mask:
+        return replace(known, form="image", text=text, classes=images.classes(value))
+    stats = {k: x for k, x in _stats(records.widen(value.real)).items() if k not in ("mean", "std")}
+    notes = [images.reading(value), "compressed with loss" * text.startswith("data:image/webp")]
+    return replace(known, form="image", text=text, stats=stats, note="; ".join(filter(None, notes)))
+
+
 def _stats(numbers: np.ndarray) -> dict[str, float]:
     finite = numbers if (mask := np.isfinite(numbers)).all() else numbers[mask]
     stats = {}
@@ -86,13 +97,30 @@ def _pool(values: np.ndarray, axis: int, block: int) -> np.ndarray:
 
 
 def _histogram(step: int, buckets: np.ndarray) -> Picture:
-    """A histogram's picture. Neighbours are joined where another tool wrote very many buckets."""
+    """A histogram's picture. Neighbours are joined where another tool wrote very many buckets, or
+    very narrow ones."""
     used = np.flatnonzero(buckets[:, 2]) if buckets.size else buckets
     if not used.size:
         return Picture(step, "text", text="(empty)")
     left, right, counts = buckets[used[0] : used[-1] + 1].T.astype(np.float64)
-    starts = np.arange(0, len(counts), -(-len(counts) // _MAX_BUCKETS))
+    starts = _wide_enough(left, right, counts)
+    starts = starts[:: -(-len(starts) // _MAX_BUCKETS)]
     ends = np.append(starts[1:], len(counts)) - 1
     values = np.stack([left[starts], right[ends], np.add.reduceat(counts, starts)], axis=1)
     stats = {"min": left[0], "max": right[-1], "count": counts.sum()}
     return Picture(step, "histogram", stats=stats, values=values)
+
+
+def _wide_enough(left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The first buckets of the groups to join. TensorBoard's narrow towards zero, down to 1e-12,
+    where a single value would be a needle of density."""
+    widths = right - left
+    if np.allclose(widths, widths[0], rtol=1e-3, atol=0):
+        return np.arange(len(counts))
+    first, last = np.searchsorted(np.cumsum(counts) / counts.sum(), [0.01, 0.99])
+    least = max((right[last] - left[first]) / _BUCKETS_IN_THE_BULK, (right[-1] - left[0]) / 1e6)
+    starts = [0]
+    for i in range(1, len(counts)):
+        if min(left[i] - left[starts[-1]], right[-1] - left[i]) >= least > 0:
+            starts.append(i)
+    return np.array(starts)

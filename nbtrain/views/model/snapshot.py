@@ -10,6 +10,7 @@ import numpy as np
 from nbtrain.tracking.format.annotations import Labels
 from nbtrain.tracking.format.explanations import Summary
 from nbtrain.tracking.format.manifest import Progress
+from nbtrain.tracking.read.ways import Way
 
 Window = tuple[tuple[int, int], ...]  # for each axis of a tensor, a start and a stop
 
@@ -41,6 +42,7 @@ class Series:
     means: Points | None = None
     band: Band | None = None
     sample: Points | None = None  # in a comparison that is thinned: at the same steps for all
+    by_epoch: bool = False  # in a comparison: its steps are epochs, and the others' are not
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Picture:
     caption: str = ""
     note: str = ""
     labels: Labels | None = None  # if they are not those of the `TensorView`
+    classes: dict[str, str] = field(default_factory=dict)  # a mask's, with their colours
 
     @property
     def size(self) -> int:
@@ -141,6 +144,11 @@ class RunView:
     summary: dict[str, float]
     recipe: dict[str, str]
     kind: str  # the same for runs that are seeds of one another, and empty without a recipe
+    version: str = ""  # differs whenever the run has changed
+    history: str = ""  # differs whenever values that were shown may no longer be the run's
+    way: Way = field(default_factory=Way)  # to go on
+    asking: Way = field(default_factory=Way)  # why
+    stopping: str = ""
     code: str = ""
     clock: Band | None = None
     series: list[Series] = field(default_factory=list)
@@ -195,6 +203,7 @@ class Snapshot:
     group_by: list[str] | None = None
     sweep: SweepView | None = None  # while it runs
     diff: DiffView | None = None  # in a comparison of two
+    places: list[tuple[str, str]] = field(default_factory=list)  # a server's paths, with their ids
 
 
 @dataclass(frozen=True)

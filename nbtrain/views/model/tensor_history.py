@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from nbtrain.tracking.format import annotations
+from nbtrain.tracking.format import annotations, images, records
 from nbtrain.tracking.format.records import Record
 from nbtrain.views.model import table_pictures
 from nbtrain.views.model.pictures import OVERVIEW_CELLS, draw, part_of
 from nbtrain.views.model.snapshot import Picture, TensorView
 from nbtrain.views.model.thinning import EveryNth
 
+Drawing = Callable[[bool], Picture]  # it is told whether an image is a mask
 _KEPT_STEPS = 4096
 _LEAST_PICTURES = 32
 _LAZY_BYTES = 2**16
@@ -27,30 +28,39 @@ class TensorHistory:
         self._room = room
         self._labels: dict[int, str] = {}  # by the steps from which on they hold
         self._captions: dict[int, str] = {}
-        self.begin("")
+        self.last, self._largest = -1, 0
+        self._steps = EveryNth[int]()
+        self._pictures = EveryNth[tuple[int, Drawing]]()
+        self._may_be_masks, self._has_a_mask = True, False
 
     @property
     def count(self) -> int:
         return self._steps.count
 
-    def begin(self, kind: str) -> None:
-        self.kind, self.last = kind, -1
-        self._steps = EveryNth[int]()
-        self._pictures = EveryNth[tuple[int, Callable[[], Picture]]]()
+    @property
+    def are_masks(self) -> bool:
+        """Whether its images hold classes. All its steps decide, so that all look alike."""
+        return self._may_be_masks and self._has_a_mask
 
     def add(self, record: Record) -> None:
-        def picture(i: int) -> tuple[int, Callable[[], Picture]]:
+        @functools.cache
+        def picture(i: int) -> tuple[int, Drawing, int]:
             step, own = int(record.steps[i]), record.where([i])  # a copy
-            lazy = functools.cache(functools.partial(draw, own, self._room // 4))
-            if _nbytes(own.values[0]) <= _LAZY_BYTES:
-                return step, lazy
-            drawn = lazy()  # now, so that the large value is not kept
-            return step, lambda: drawn
+            lazy = functools.cache(functools.partial(_draw, own, self._room // 4))
+            if (size := _nbytes(own.values[0])) <= _LAZY_BYTES:
+                return step, lazy, size
+            is_open = record.kind == records.IMAGE and self._may_be_masks
+            drawn = [lazy(False), lazy(is_open)]  # now, so that the large value is not kept
+            return step, drawn.__getitem__, drawn[0].size
 
+        if record.kind == records.IMAGE:
+            self._may_be_masks &= not record.limits and all(map(images.may_be_mask, record.values))
+            self._has_a_mask |= self._may_be_masks and any(map(images.is_mask, record.values))
         count, self.last = len(record.steps), int(record.steps[-1])
-        each = 500 + min(_nbytes(record.values[-1]), _LAZY_BYTES)
+        self._largest = max(self._largest, 500 + picture(count - 1)[2])
         self._steps.add(count, lambda i: int(record.steps[i]), _KEPT_STEPS)
-        self._pictures.add(count, picture, max(_LEAST_PICTURES, self._room // each))
+        limit = max(_LEAST_PICTURES, self._room // self._largest)
+        self._pictures.add(count, lambda i: picture(i)[:2], limit)
         if len(self._captions) > 2 * len(self._pictures):
             held = {k: self._captions[k] for k, _ in self._pictures if k in self._captions}
             self._captions = held | {k: x for k, x in self._captions.items() if k > self.last}
@@ -64,17 +74,17 @@ class TensorHistory:
 
     def view(self, key: str, budget: int) -> TensorView:
         """The newest picture, and as many earlier ones, evenly spaced, as fit in `budget` bytes."""
-        kept, steps = [lazy for _, lazy in self._pictures], list(self._steps)
-        newest = kept[-1]()
-        if newest.size > budget:
-            newest = _coarse(newest, budget)
-        left = budget - newest.size
-        whole = left // newest.size >= min(_LEAST_WHOLE, len(kept) - 1)
-        share = left // max(1, min(len(kept) - 1, _LEAST_PICTURES))
-        each = newest.size if whole else _coarse(kept[-1](), share).size
-        count = min(len(kept), 1 + max(0, left) // each)
+        kept = [functools.partial(lazy, self.are_masks) for _, lazy in self._pictures]
+        newest, steps = _coarse(kept[-1](), budget), list(self._steps)
+        left, usual = (
+            budget - newest.size,
+            max((kept[i]() for i in (-1, 0, len(kept) // 2)), key=_size),
+        )
+        whole = left // usual.size >= min(_LEAST_WHOLE, len(kept) - 1)
+        share = budget if whole else left // max(1, min(len(kept) - 1, _LEAST_PICTURES))
+        count = min(len(kept), 1 + max(0, left) // _coarse(usual, share).size)
         chosen = np.linspace(len(kept) - 1, 0, count).round().astype(int)[:0:-1]
-        pictures = [kept[i]() if whole else _coarse(kept[i](), share) for i in chosen] + [newest]
+        pictures = [_coarse(kept[i](), share) for i in chosen] + [newest]
         pictures = [replace(x, caption=self._captions.get(x.step, "")) for x in pictures]
         listed = np.array(steps[::-1][:: 1 + len(steps) * 16 // max(budget, 2000)][::-1])
         return TensorView(key, self.count, listed, *self._labelled(pictures, budget))
@@ -91,6 +101,14 @@ class TensorHistory:
             for one, text in zip(pictures, texts, strict=True)
         ]
         return pictures, annotations.read_labels(newest * (len(newest) < room))
+
+
+def _draw(record: Record, room: int, as_mask: bool) -> Picture:
+    return draw(record, room, as_mask=as_mask)
+
+
+def _size(picture: Picture) -> int:
+    return picture.size
 
 
 def _coarse(picture: Picture, budget: int) -> Picture:

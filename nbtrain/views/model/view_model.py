@@ -12,8 +12,9 @@ import numpy as np
 from nbtrain.tracking.format import annotations, records
 from nbtrain.tracking.format.config import flatten
 from nbtrain.tracking.format.explanations import Summary
+from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.manage.source import RunSource
-from nbtrain.tracking.read import diffs, groups, recipes
+from nbtrain.tracking.read import diffs, groups, recipes, ways
 from nbtrain.tracking.read.groups import AUTO
 from nbtrain.tracking.read.reader import Reader
 from nbtrain.views.model import compared, curves, unlearned
@@ -41,6 +42,7 @@ _LISTED_RUN_BYTES = 300
 _LEAST_BUCKETS = 128
 _MAX_CHANGES = 48
 _MAX_SPIKES = 8
+_ENLARGED = 5  # times a frame's bytes, for an image that is asked for alone
 _OVERVIEW = Query()
 
 
@@ -101,7 +103,10 @@ class ViewModel:
         view = _header(follower, paths, max(8, budget // 100))
         if self._code is not False:
             view = replace(view, code=diff_views.listing(follower.downsampled.code, budget // 8))
-        view = view if query.steps else _with_findings(view, run, budget // 6)
+        view = view if query.steps else _with_findings(view, follower, budget // 6)
+        manifest = follower.manifest
+        view = replace(view, way=ways.going_on(manifest), asking=ways.asking_why(manifest))
+        view = replace(view, stopping=ways.stopping(manifest))
         cards = []
         if run.unlearned and query.filter.lower() in unlearned.KEY:
             # A report is for passing on, so it has none of the data that was not logged.
@@ -113,7 +118,11 @@ class ViewModel:
         notes = notes if len(notes) <= budget // 20 else f"{notes[: budget // 20]}… (see run.notes)"
         view = replace(view, clock=_clock(run, BUCKETS), tags=tags, notes=notes)
         view = _with_changes(view, follower, budget)
-        return Snapshot([view], False, left_out, self.notes + follower.remarks)
+        return Snapshot([view], False, left_out, self._notes() + follower.remarks)
+
+    def _notes(self) -> list[str]:
+        gone = ", ".join([x.manifest.name for x in self.followers if x.source.is_gone][:5])
+        return self.notes + [f"The folder of {gone} was moved, renamed or deleted."] * bool(gone)
 
     def _comparison(self, budget: int, query: Query, paths: bool) -> Snapshot:
         followers = self.followers[-max(2, budget // _LISTED_RUN_BYTES) :]
@@ -124,6 +133,7 @@ class ViewModel:
             x for x in compared.metrics(runs) if any(word in x.title.lower() for word in words)
         ]
         series, count = compared.curves(runs, metrics, budget)
+        series = compared.with_epochs_apart(series, [x.source == "tensorboard" for x in manifests])
         abandoned = [one.source.is_abandoned() for one in followers]
         counted = [one for one, aside in zip(manifests, abandoned, strict=True) if not aside]
         group_by = groups.keys_of(self._group_by, counted)
@@ -146,7 +156,7 @@ class ViewModel:
                 extremes=compared.extremes(whole[i], follower.manifest, metrics[:count]),
             )
             views.append(_as_a_branch(_with_changes(view, follower, share), follower, followers))
-        notes = list(self.notes)
+        notes = self._notes()
         if hiding := [name for name, one in zip(names, followers, strict=True) if one.remarks]:
             notes.append(
                 f"In {', '.join(hiding[:5])}{' and others' * (len(hiding) > 5)}, some values share "
@@ -216,6 +226,8 @@ def _header(
         config=texts(manifest.config if settings is None else settings),
         recipe=texts(manifest.recipe if settings is None else {}),
         kind=recipes.kind(manifest.recipe),
+        version=f"{zlib.crc32(repr(follower.version).encode(errors='replace')):x}",
+        history=f"{manifest.id} {follower.restarts}",
         provenance=texts({key: value for key, value in provenance.items() if value}),
         summary={
             k: float(v) if type(v) is not int or abs(v) < 1e308 else np.inf for k, v in summary
@@ -246,17 +258,23 @@ def _as_a_branch(view: RunView, own: Follower, followers: list[Follower]) -> Run
     return replace(view, series=series, changes=[x for x in view.changes if x.step >= step])
 
 
-def _with_findings(view: RunView, run: DownsampledRun, budget: int) -> RunView:
+def _with_findings(view: RunView, follower: Follower, budget: int) -> RunView:
     """The view with the run's spikes, and the newest explanations that fit."""
-    spikes = None
+    spikes, run = None, follower.downsampled
     for key, finder in run.spikes.items():
         steps, values = finder.spikes()
         largest = Points(steps[:_MAX_SPIKES], values[:_MAX_SPIKES])
         spikes = SpikesView(key, len(steps) + finder.left_out, largest) if len(steps) else None
-    texts = list(run.explanations.values())[::-1]
+    shown, more = explanations(list(run.explanations.values()), follower.manifest, budget)
+    return replace(view, spikes=spikes, explanations=shown, more_explanations=more)
+
+
+def explanations(notes: list[str], run: Manifest, budget: int) -> tuple[list[Summary], int]:
+    """The newest of a run's explanations that fit, and how many are left out."""
+    texts = notes[::-1]
     count = max(1, int(np.searchsorted(np.cumsum(list(map(len, texts))), budget)))
-    shown = list(filter(None, map(Summary.loads, texts[:count])))
-    return replace(view, spikes=spikes, explanations=shown, more_explanations=len(texts[count:]))
+    shown = filter(None, map(Summary.loads, texts[:count]))
+    return [ways.as_of_now(one, run) for one in shown], len(texts[count:])
 
 
 def _fill(view: RunView, run: DownsampledRun, budget: int, query: Query) -> tuple[RunView, int]:
@@ -290,7 +308,9 @@ def _tensor(follower: Follower, query: Query) -> RunView:
             return replace(view, tensors=_tensor_between(reader, key, *query.steps))
         if query.step is None:
             return replace(view, series=_cell_curve(reader, key, query.window or ()))
-        return replace(view, tensors=_tensor_at(reader, key, query.step, query.window))
+        history = follower.downsampled.histories.get(key)
+        as_mask = history is not None and history.are_masks
+        return replace(view, tensors=_tensor_at(reader, key, query.step, query.window, as_mask))
 
 
 def _tensor_between(reader: Reader, key: str, first: float, last: float) -> list[TensorView]:
@@ -312,11 +332,13 @@ def _cell_curve(reader: Reader, key: str, window: Window) -> list[Series]:
     return curves.within(cell, list(cell.lines), LIVE_BYTES).series
 
 
-def _tensor_at(reader: Reader, key: str, step: int, window: Window | None) -> list[TensorView]:
-    kinds = [kind for kind in records.PICTURED if step in reader.outline(kind, key)]
-    if not kinds:
+def _tensor_at(
+    reader: Reader, key: str, step: int, window: Window | None, as_mask: bool
+) -> list[TensorView]:
+    if (kind := reader.kinds(key).get(step)) is None:
         return []
-    picture = draw(reader.record_at(kinds[0], key, step), LIVE_BYTES, window)
+    room = LIVE_BYTES * (_ENLARGED if kind == records.IMAGE else 1)
+    picture = draw(reader.record_at(kind, key, step), room, window, as_mask=as_mask)
     caption = reader.notes(annotations.CAPTION + key).get(step, "")
     labels = annotations.labels_at(reader.notes(annotations.LABELS + key), step)
     picture = replace(picture, caption=caption, labels=annotations.read_labels(labels))

@@ -30,7 +30,8 @@ th, td:first-child { overflow-wrap: anywhere; min-width: 5em }
   .nbtrain-live { display: none }
   body { margin: 0; padding: 0; font-size: 11px; orphans: 1; widows: 1 }
   .nbtrain-figure { width: 49% !important }
-  tr, .nbtrain-figure { break-inside: avoid }
+  .nbtrain-wide td { overflow-wrap: anywhere; min-width: 4em }
+  tr, .nbtrain-figure, .nbtrain-wide { break-inside: avoid }
 }
 """
 

@@ -3,12 +3,13 @@
 An untrusted notebook drops scripts and style sheets, and keeps tables, images and inline styles.
 """
 
+import re
 from dataclasses import replace
 from html import escape
 from typing import Any
 
 from nbtrain.views.model import compared, table_pictures
-from nbtrain.views.model.snapshot import LayersView, RunView, Snapshot, TensorView
+from nbtrain.views.model.snapshot import LayersView, RunView, Series, Snapshot, TensorView
 from nbtrain.views.render import diff, explanation, markup, svg, svg_tensors, tables
 from nbtrain.views.render.plain import number
 
@@ -17,6 +18,10 @@ _FIGURE = (
     'class="nbtrain-figure" '
     'style="display:inline-block;vertical-align:top;max-width:100%;width:400px"'
 )
+_WIDE = 'class="nbtrain-wide"'
+_BY_EPOCH = " (by epoch)"  # labextension/src/charts/charts.ts has it too
+_COLUMNS_IN_TEXT = re.compile(r"\t|\S {2}|\|")
+_LINE, _CELL = 180, 200  # characters. Half a line fills a page's width
 _NAMED_LINES = 4
 _TABLE_ROWS = 12
 _COLUMNS = 7  # as many fit on a page
@@ -59,12 +64,12 @@ def html(snapshot: Snapshot, figures: int, *, report: bool) -> str:
         parts.append(_note("Long curves are thinned, and keep every extreme."))
     if snapshot.left_out:
         parts.append(_note(f"{snapshot.left_out:,} more are left out for their size."))
-    for run in runs[-24:] if report else ():
-        for title, values in tables.settings(run).items():
-            head = [f"{run.name}: {title}" if snapshot.compare else title, ""]
-            rows = [list(pair) for pair in values.items()]
-            parts.append(_table(tables.Table(head, rows, 2)))
-        parts.append(markup.code(run.code.splitlines()))
+    if report:
+        settings = tables.shared_settings(runs) if snapshot.compare else tables.settings(runs[0])
+        for title, values in settings.items():
+            parts.append(_table(tables.Table([title, ""], list(map(list, values.items())), 2)))
+        for code, name in {run.code: run.name for run in runs if run.code}.items():
+            parts += [_note(f"Code of {name}" * snapshot.compare), markup.code(code.splitlines())]
     return "".join(parts) + ("" if report else _note(TRUST))
 
 
@@ -80,24 +85,34 @@ def _charts(run: RunView, limit: int) -> str:
 
 def compared_charts(snapshot: Snapshot, limit: int) -> str:
     """A chart for each metric, with each group's mean and each run that has diverged."""
-    charts: dict[str, list[tuple[str, svg.Curve]]] = {one.title: [] for one in snapshot.metrics}
+    charts: dict[str, list[tuple[str, svg.Curve]]] = {
+        metric.title + suffix: [] for metric in snapshot.metrics for suffix in ("", _BY_EPOCH)
+    }
     entries, changed = list(tables.grouped(snapshot).items())[: limit * 12], []
     for colour, (name, runs) in enumerate(entries):
         changed += [(one.step, colour) for one in runs[0].changes if len(runs) == 1]
         for title, curves in charts.items():
-            own = [(run.diverged, x) for run in runs for x in run.series if x.chart == title]
+            own = [(run.diverged, x) for run in runs for x in run.series if _title(x) == title]
             sound = [series for diverged, series in own if not diverged]
             curves += [(name, svg.Curve(colour, *compared.mean(sound)))] if sound else []
+            members = sound if len(sound) > 1 else ()
+            curves += [("", svg.Curve(colour, x.steps, x.values, is_member=True)) for x in members]
             label = f"{name} (diverged)" if len(own) == 1 else ""
             broken = (series for diverged, series in own if diverged)
             curves += [(label, svg.Curve(colour, x.steps, x.values, diverged=True)) for x in broken]
     return _figures({title: own for title, own in charts.items() if own}, changed, limit)
 
 
+def _title(series: Series) -> str:
+    return series.chart + _BY_EPOCH * series.by_epoch
+
+
 def _figures(charts: dict[str, list[tuple[str, svg.Curve]]], changed: Any, limit: int) -> str:
     figures = []
     for title, lines in list(charts.items())[:limit]:
-        named = [line for line in lines if line[0]] if 1 < len(lines) <= _NAMED_LINES else []
+        own = [line for line in lines if not line[1].is_member]
+        is_named = 1 < len(own) <= _NAMED_LINES or title.endswith(_BY_EPOCH)
+        named = [line for line in own[:_NAMED_LINES] if line[0] and is_named]
         legend = "".join(f" {_swatch(curve.colour)}{escape(label)}" for label, curve in named)
         image = svg.chart([curve for _, curve in lines], changed)
         size = f'width="{svg.WIDTH}" height="{svg.HEIGHT}"'
@@ -121,31 +136,72 @@ def _layers(layers: LayersView) -> str:
 
 
 def _tensor(tensor: TensorView) -> str:
-    shown, note = tensor.pictures[-1], ""
+    shown, note, is_wide = tensor.pictures[-1], "", False
     if shown.form == "text":
-        body = f'<pre style="white-space:pre-wrap">{escape(shown.text)}</pre>'
+        body, is_wide = _text(shown.text)
     elif shown.form == "table":
-        head, *rows = table_pictures.rows(shown)
-        cells = [[x[:200] if isinstance(x, str) else x for x in row] for row in rows[:_TABLE_ROWS]]
-        body = markup.table([head, *cells], len(head)) if head else ""
-        body += _more(len(rows) - len(cells), "rows")
+        body, is_wide = _logged_table(table_pictures.rows(shown)), True
     else:
-        source = shown.text
+        source, is_wide = shown.text, shown.form == "image" and _is_a_figure(shown.shape)
         if shown.form != "image":
             source, note = svg_tensors.picture(shown, tensor.labels)
         body = f'<img src="{source}" alt="{escape(tensor.key)}" style="min-width:200px">'
+        body += _legend(shown.classes)
     kind = f"{shown.dtype}{list(shown.shape)}, " if shown.dtype else ""
     earlier = f", the last of {tensor.count:,}" if tensor.count > 1 else ""
     stats = [f"{name} {number(value, 3)}" for name, value in shown.stats.items()]
     below = " · ".join(filter(None, [shown.caption, *stats, shown.note, note]))
-    return _figure(tensor.key, f" {kind}step {shown.step:,}{earlier}", body + _note(below))
+    beside = f" {kind}step {shown.step:,}{earlier}"
+    return _figure(tensor.key, beside, body + _note(below), is_wide=is_wide)
 
 
-def _figure(title: str, beside: str, body: str) -> str:
+def _is_a_figure(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[1] > 1.5 * svg.WIDTH
+
+
+def _legend(classes: dict[str, str]) -> str:
+    style = "border:1px solid #888;padding:0 5px;background"
+    own = (f'<span style="{style}:{x}"></span>&nbsp;{escape(k)}' for k, x in classes.items())
+    return f"<p>{' '.join(own)}</p>" if classes else ""
+
+
+def _text(text: str) -> tuple[str, bool]:
+    """A logged text, and whether it needs the page's width. One with columns keeps its lines."""
+    if not _COLUMNS_IN_TEXT.search(text):
+        return (
+            f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">{escape(text)}</pre>',
+            False,
+        )
+    lines = [_cut(line, _LINE) for line in text.expandtabs().splitlines()]
+    size = min(12, 12 * _LINE / 2 / max(map(len, lines)))
+    style = f"white-space:pre;overflow-x:auto;font-size:{size:.1f}px"
+    return f'<pre style="{style}">{escape(chr(10).join(lines))}</pre>', True
+
+
+def _logged_table(lines: list[list[Any]]) -> str:
+    """A table's first rows. A wide one goes on below, with its first column again."""
+    shown = [
+        [_cut(x, _CELL) if isinstance(x, str) else x for x in row]
+        for row in lines[: 1 + _TABLE_ROWS]
+    ]
+    blocks = ([[row[i] for i in own] for row in shown] for own in _blocks(len(lines[0])))
+    body = "".join(markup.table(block, _COLUMNS) for block in blocks) if lines[0] else ""
+    return body + _more(len(lines) - len(shown), "rows")
+
+
+def _blocks(width: int) -> list[list[int]]:
+    starts = range(1, max(2, width), _COLUMNS - 1)
+    return [[0, *range(start, min(width, start + _COLUMNS - 1))] for start in starts]
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _figure(title: str, beside: str, body: str, *, is_wide: bool = False) -> str:
     caption = f"<b>{escape(title)}</b><span {_MUTED}>{beside}</span>"
-    return (
-        f'<div {_FIGURE}><p style="margin:8px 0 0;word-break:break-word">{caption}</p>{body}</div>'
-    )
+    head = f'<p style="margin:8px 0 0;word-break:break-word">{caption}</p>'
+    return f"<div {_WIDE if is_wide else _FIGURE}>{head}{body}</div>"
 
 
 def _table(table: tables.Table, *, coloured: bool = False) -> str:
@@ -159,9 +215,8 @@ def _table(table: tables.Table, *, coloured: bool = False) -> str:
         )
         return f"<tr>{''.join(inner)}</tr>"
 
-    parts, width = [], len(table.head)
-    for start in range(1, max(2, width), _COLUMNS - 1):
-        columns = [0, *range(start, min(width, start + _COLUMNS - 1))]
+    parts = []
+    for columns in _blocks(len(table.head)):
         rows = (row("td", x, columns, _swatch(i) * coloured) for i, x in enumerate(table.rows))
         parts.append(
             f'<table style="margin-left:0"><thead>{row("th", table.head, columns)}</thead>'

@@ -16,6 +16,7 @@ from nbtrain.views.render.plain import printable
 COLOURS = ("#2b83c6", "#e0760a", "#009e73", "#cc79a7", "#56b4e9", "#b59a00", "#8a6fd1", "#8c8c8c")
 INK, ALARM = "#808690", "#d5402b"
 WIDTH, HEIGHT = 400, 184
+_MEMBER_GRAIN = 4  # pixels, so that many members take little room
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 386, 8, 162
 
 
@@ -25,6 +26,7 @@ class Curve(NamedTuple):
     values: np.ndarray
     spread: np.ndarray | None = None
     diverged: bool = False
+    is_member: bool = False  # of a group, and faint behind its mean
 
 
 def colour_of(number: int) -> str:
@@ -52,7 +54,12 @@ def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
     def heights(values: np.ndarray) -> np.ndarray:
         return np.asarray(y(values.clip(-1e300, 1e300))).clip(-2, _BOTTOM + 2)
 
-    for colour, steps, values, spread, _ in curves:
+    for colour, steps, values, *_ in (one for one in curves if one.is_member):
+        finite, stroke = np.isfinite(values), colour_of(colour)
+        xs, ys = x(steps[finite]), heights(values[finite])
+        coarse = _line(xs // _MEMBER_GRAIN * _MEMBER_GRAIN, ys, stroke)
+        parts += [f'<g opacity=".2">{coarse}</g>', *_exit(xs, ys, stroke)]
+    for colour, steps, values, spread, *_ in (one for one in curves if not one.is_member):
         finite, stroke = np.isfinite(values), colour_of(colour)
         if spread is not None and (known := finite & np.isfinite(spread)).any():
             every = np.flatnonzero(known)[:: 1 + known.sum() // 150]
@@ -61,12 +68,16 @@ def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
             path = " ".join(f"{a:.0f} {b:.0f}" for a, b in corners)
             parts.append(f'<path d="M{path}z" fill="{stroke}" opacity=".15"/>')
         parts.append(_line(x(steps[finite]), ys := heights(values[finite]), stroke))
-        for at in x(steps[finite][np.less(ys, 0)][:1]):  # it leaves the axis
-            parts.append(f'<path d="M{at:.0f} 1l4 7h-8z" fill="{stroke}"/>')
+        parts += _exit(x(steps[finite]), ys, stroke)
         broken = np.unique(x(steps[~finite]).astype(int) // 4 * 4)
         crosses = "".join(f"M{at - 3} {_TOP - 3}l6 6m0-6l-6 6" for at in broken)
         parts += [f'<path d="{crosses}" stroke="{ALARM}" stroke-width="1.5"/>'] * bool(crosses)
     return uri(parts, WIDTH, HEIGHT)
+
+
+def _exit(xs: np.ndarray, ys: np.ndarray, fill: str) -> list[str]:
+    """A triangle where a line first leaves the axis."""
+    return [f'<path d="M{at:.0f} 1l4 7h-8z" fill="{fill}"/>' for at in xs[np.less(ys, 0)][:1]]
 
 
 def _span(curves: list[Curve]) -> np.ndarray:

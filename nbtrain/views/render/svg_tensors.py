@@ -13,6 +13,7 @@ _WIDTH, _LEFT, _RIGHT = 360, 64, 290
 _TOP, _BOTTOM = 10, 130
 _CELLS = 128 * 128
 _LABELLED_CELLS = 12
+_NARROW = 0.25  # of the largest magnitude
 _RGB = np.array([list(bytes.fromhex(colour[1:])) for colour in (*COLOURS[:2], ALARM)], np.uint8)
 
 
@@ -20,14 +21,16 @@ def picture(shown: Picture, labels: Labels) -> tuple[str, str]:
     """An array or a histogram as a data URI, and a note on what that leaves out."""
     if shown.form == "histogram":
         left, right, counts = shown.values.T
-        return _bars(left, right, counts, [(x, number(x, 3)) for x in (left[0], right[-1])]), ""
+        ticks = [(x, f"{x:.6g}") for x in Scale(np.array([left[0], right[-1]]), 0, 1).ticks()]
+        widths = np.where(right > left, right - left, 1)
+        return _bars(left, right, counts / counts.sum() / widths, ticks, gap=0), "density"
     if shown.window is None:
         shown = pictures.part_of(shown, None, _CELLS)
     assert shown.window is not None
     axes = [axis for axis, (start, stop) in enumerate(shown.window) if stop - start > 1]
     axes = axes or [len(shown.shape) - 1]
     values = shown.values.reshape([shown.values.shape[axis] for axis in axes]).astype(float)
-    ticks = [_ticks(shown, axis, labels) for axis in axes]
+    marks = [_ticks(shown, axis, labels) for axis in axes]
     index = ", ".join(":" if axis in axes else "0" for axis in range(len(shown.shape)))
     is_whole = all(pair == (0, size) for pair, size in zip(shown.window, shown.shape, strict=True))
     notes = [] if is_whole else [f"the slice [{index}]"]
@@ -35,9 +38,9 @@ def picture(shown: Picture, labels: Labels) -> tuple[str, str]:
     titles = [labels[axis][0] for axis in axes] if len(labels) == len(shown.shape) else []
     notes += [" by ".join(titles)] * any(titles)
     if len(axes) == 2:
-        return _heat(values, ticks[0], ticks[1]), "; ".join(notes)
+        return _heat(values, marks[0], marks[1]), "; ".join(notes)
     edges = np.arange(len(values), dtype=float)
-    return _bars(edges, edges + 1, values, ticks[0]), "; ".join(notes)
+    return _bars(edges, edges + 1, values, marks[0]), "; ".join(notes)
 
 
 def layers(view: LayersView) -> str:
@@ -69,17 +72,24 @@ def _ticks(shown: Picture, axis: int, labels: Labels) -> list[tuple[float, str]]
 
 
 def _bars(
-    left: np.ndarray, right: np.ndarray, values: np.ndarray, ticks: list[tuple[float, str]]
+    left: np.ndarray,
+    right: np.ndarray,
+    values: np.ndarray,
+    ticks: list[tuple[float, str]],
+    gap: float = 0.1,
 ) -> str:
-    finite = np.isfinite(values)
+    """Bars from zero. Where those would all look alike, each is only its end."""
+    finite, ends = np.isfinite(values), _narrow_range(values) if gap else None
     x = Scale(np.array([left[0], right[-1]]), _LEFT, _WIDTH - 24)
-    y = Scale(np.append(values[finite], 0).clip(-1e300, 1e300), _BOTTOM, _TOP)
+    y = Scale(np.append(values[finite], ends or 0).clip(-1e300, 1e300), _BOTTOM, _TOP)
     parts = y.grid(_LEFT, _WIDTH - 24)
     for colour, chosen in (COLOURS[0], finite), (ALARM, ~finite):
         tops = np.where(finite, y(np.nan_to_num(values).clip(-1e300, 1e300)), _TOP)[chosen]
+        bases = np.full_like(tops, _BOTTOM if ends else y(0))
+        bases = tops + 2 if ends and colour != ALARM else bases
         path = "".join(
-            f"M{a:.1f} {y(0):.1f}V{top:.1f}h{max(0.5, (b - a) * 0.9):.1f}V{y(0):.1f}"
-            for a, b, top in zip(x(left[chosen]), x(right[chosen]), tops, strict=True)
+            f"M{a:.1f} {base:.1f}V{top:.1f}h{max(0.5, (b - a) * (1 - gap)):.1f}V{base:.1f}"
+            for a, b, top, base in zip(x(left[chosen]), x(right[chosen]), tops, bases, strict=True)
         )
         parts.append(f'<path d="{path}" fill="{colour}"/>')
     parts += _below([(x(at), label) for at, label in ticks], _BOTTOM)
@@ -95,33 +105,51 @@ def _heat(
     """A heat map. With `ends`, the values are only shades, and the ends label the colour bar."""
     finite = np.isfinite(values)
     low, high = (float(pick(values, where=finite, initial=0)) for pick in (np.min, np.max))
-    largest = max(high, -low) or 1
+    low, high = (not ends and _narrow_range(values)) or (low, high)
+    shades, largest = _shades(values, low, high), max(high, -low) or 1
+    digits = 3 + int(np.log10(largest / ((high - low) or largest)))
     width = (_RIGHT - _LEFT) / values.shape[1]
     height = float(np.clip(width, 60 / len(values), min(22, 226 / len(values))))
     bottom = _TOP + height * len(values)
     parts = [
-        _image(values, largest, _LEFT, _RIGHT - _LEFT, bottom),
-        _image(np.linspace(high, low, 64)[:, None], largest, _RIGHT + 10, 9, bottom),
-        text(_RIGHT + 23, _TOP + 7, number(ends[1] if ends else high, 3)),
-        text(_RIGHT + 23, bottom, number(ends[0] if ends else low, 3)),
+        _image(shades, _LEFT, _RIGHT - _LEFT, bottom),
+        _image(_shades(np.linspace(high, low, 64)[:, None], low, high), _RIGHT + 10, 9, bottom),
+        text(_RIGHT + 23, _TOP + 7, number(ends[1] if ends else high, digits)),
+        text(_RIGHT + 23, bottom, number(ends[0] if ends else low, digits)),
         *(text(_LEFT - 4, _TOP + at * height + 3, name, 'text-anchor="end"') for at, name in rows),
         *_below([(_LEFT + at * width, name) for at, name in columns], bottom),
     ]
-    cells = [number(value, 2).replace(",", "") for value in values.flat[:200]]
+    cells = [number(value, digits - 1).replace(",", "") for value in values.flat[:200]]
     if not ends and max(values.shape) <= _LABELLED_CELLS and 4.8 * max(map(len, cells)) <= width:
         parts.append('<g text-anchor="middle" font-size="8">')
         for (r, c), cell in zip(np.ndindex(values.shape), cells, strict=True):
-            strong = not abs(values[r, c]) < 0.2 * largest
+            strong = not abs(shades[r, c]) < 0.45
             at = _LEFT + (c + 0.5) * width, _TOP + (r + 0.5) * height + 3
             parts.append(text(*at, cell, 'fill="#000"' if strong else ""))
         parts.append("</g>")
     return uri(parts, _WIDTH, round(bottom) + 44)
 
 
-def _image(values: np.ndarray, largest: float, left: float, width: float, bottom: float) -> str:
+def _narrow_range(values: np.ndarray) -> tuple[float, float] | None:
+    """The lowest and the highest value, if a scale from zero would not tell them apart.
+    labextension/src/tensors/surface.ts has the same rule."""
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+    return (low, high) if 0 < high - low < _NARROW * max(high, -low) else None
+
+
+@np.errstate(all="ignore")
+def _shades(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """From -1 to 1: by the square root from zero, or evenly over a range that is far from that."""
+    if low > 0 or high < 0:
+        return np.sign(values) * ((np.abs(values) - min(abs(low), abs(high))) / (high - low) + 1e-3)
+    return np.asarray(np.sign(values) * np.sqrt(np.abs(values) / (max(high, -low) or 1)))
+
+
+def _image(values: np.ndarray, left: float, width: float, bottom: float) -> str:
     """The cells: blue if positive, orange if negative, and red if not finite, as in heat.ts."""
     finite = np.isfinite(values)
-    strength = np.where(finite, np.sqrt(np.abs(np.where(finite, values, 0)) / largest), 1)
+    strength = np.where(finite, np.abs(values).clip(max=1), 1)
     alpha = np.where(values == 0, 0, 20 + 235 * strength).astype(np.uint8)
     pixels = np.dstack([_RGB[np.where(finite, values < 0, 2)], alpha])
     zoom = max(1, 128 // max(values.shape))  # some viewers blur an image that they enlarge

@@ -8,11 +8,12 @@ import numpy as np
 
 from nbtrain.tracking.format.recipe import PREFIX
 from nbtrain.tracking.read import groups
-from nbtrain.views.model.snapshot import ReplicaColumn, RunView, Snapshot
+from nbtrain.views.model.snapshot import Metric, ReplicaColumn, RunView, Snapshot
 from nbtrain.views.render.plain import number
 
 _MAX_REPLICAS = 16
 _MAX_COLUMNS = 8
+_MAX_PROVENANCES = 24
 MARKS = {"high": "▲", "low": "▼", "not finite": "!"}
 SCALAR_HINT = "For values per replica, return one value per example from loss_fn, not the mean."
 
@@ -95,7 +96,7 @@ def latest(run: RunView, digits: int = 4) -> Table:
 def replicas(run: RunView, limit: int = _MAX_COLUMNS) -> Table | None:
     """Each replica's latest values. Of many replicas, the first few and those that stand out."""
     columns = run.replicas[:limit]
-    if not columns:
+    if not any(column.values.shape[1] > 1 for column in columns):
         return None
     count = max(column.values.shape[1] for column in columns)
     strays = sorted({stray.replica for column in columns for stray in column.strays})
@@ -128,7 +129,15 @@ def changes(runs: list[RunView], *, compare: bool = False) -> Table | None:
 
 
 def grouped(snapshot: Snapshot) -> dict[str, list[RunView]]:
-    """The runs by their groups' names, or each alone by its own."""
+    """The runs by their groups' names, or each alone by its own. The best result comes first."""
+
+    def result(runs: list[RunView]) -> float:
+        sound = [run for run in runs if snapshot.group_by is None or not run.diverged]
+        values = best_values(sound, metric := snapshot.metrics[0])
+        return (
+            float(np.mean(values)) * (1 if metric.lower_is_better else -1) if values else math.inf
+        )
+
     found: dict[str, list[RunView]] = {}
     for place, run in enumerate(snapshot.runs, 1):
         name = ", ".join(f"{key}={run.config.get(key, '–')}" for key in snapshot.group_by or ())
@@ -137,7 +146,29 @@ def grouped(snapshot: Snapshot) -> dict[str, list[RunView]]:
         elif run.abandoned:
             continue
         found.setdefault(name or "all", []).append(run)
-    return found
+    return dict(sorted(found.items(), key=lambda x: result(x[1]))) if snapshot.metrics else found
+
+
+def best_values(runs: list[RunView], metric: Metric) -> list[float]:
+    known = (run.extremes[metric.title] for run in runs if metric.title in run.extremes)
+    return [extremes[0 if metric.lower_is_better else 2] for extremes in known]
+
+
+def shared_settings(runs: list[RunView]) -> dict[str, dict[str, str]]:
+    """The config and the provenance of compared runs: what all have once, and then the rest of the
+    provenance. Their table has the settings that differ."""
+    own = [settings(run) for run in runs]
+    found = {}
+    for title in ("config", "provenance"):
+        first = own[0].get(title, {}).items()
+        same = {k: x for k, x in first if all(one.get(title, {}).get(k) == x for one in own)}
+        found[f"{title} of all"] = same
+    shared = found["provenance of all"]
+    for run in runs[-_MAX_PROVENANCES:]:
+        found[f"{run.name}: provenance"] = {
+            k: x for k, x in run.provenance.items() if k not in shared
+        }
+    return {title: values for title, values in found.items() if values}
 
 
 @np.errstate(all="ignore")
@@ -156,17 +187,14 @@ def comparison(snapshot: Snapshot, digits: int = 4, limit: int = _MAX_COLUMNS) -
     rows = []
     for name, own in grouped(snapshot).items():
         sound = [run for run in own if not (is_grouped and run.diverged)]
-        counts = Counter("diverged" if run.diverged else run.status for run in own)
+        counts = Counter(run.status for run in own)
         status = ", ".join(f"{n} {k}" for k, n in counts.items()) if is_grouped else own[0].status
         if (kinds := len({run.kind for run in own} - {""})) > 1:
             status += f"; mixes {kinds} recipes"
         row = [name, status, *(own[0].config.get(key, "") for key in differing)]
         steps = sorted(run.step for run in sound or own)
         row.append("–".join(f"{step:,}" for step in sorted({steps[0], steps[-1]})))
-        for metric in metrics[:1]:
-            which = 0 if metric.lower_is_better else 2
-            known = [run.extremes[metric.title] for run in sound if metric.title in run.extremes]
-            row.append(cell([extremes[which] for extremes in known]))
+        row += [cell(best_values(sound, metric)) for metric in metrics[:1]]
         series = [one for run in sound for one in run.series]
         row += [cell([x.last for x in series if x.chart == metric.title]) for metric in metrics]
         rows.append(row)

@@ -7,6 +7,8 @@ CORE := tests/engine/test_jax_internals.py tests/engine/test_library_internals.p
 	tests/checkpoints/test_orbax_internals.py tests/tracking/test_private_names.py \
 	tests/engine/test_current_code.py tests/engine/test_exactness.py tests/engine/test_sharding.py \
 	tests/checkpoints/test_saving.py tests/test_formats.py tests/tracking/test_queries.py \
+	tests/engine/test_cpu_forms.py \
+	tests/engine/execute/test_cache.py::test_a_second_process_compiles_nothing_and_has_the_same_bits \
 	tests/engine/models/test_nnx.py::test_bfloat16_trains_and_resumes \
 	tests/fit/test_advice.py::test_the_line_loses_no_callback \
 	tests/replay/test_explain.py::test_a_batch_of_fewer_rows_than_devices
@@ -81,7 +83,7 @@ accelerator:
 	@export PATH="$(CURDIR)/.venv-accelerator/bin:$$PATH"; failed=0; \
 	CI= $(SAME_BITS) python -m pytest tests/engine || failed=1; \
 	$(SAME_BITS) nbtrain selftest || failed=1; \
-	python -m benchmarks training || failed=1; \
+	python -m benchmarks training convolutions feeding || failed=1; \
 	exit $$failed
 
 # Runs the notebooks again, and stores the outputs that nbval compares.

@@ -15,6 +15,8 @@ from benchmarks.timing import ROOT
 
 SECTIONS = (
     "training",
+    "convolutions",
+    "feeding",
     "rerun",
     "recipe",
     "sweep",
@@ -32,7 +34,7 @@ SECTIONS = (
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    packages = ("jax", "flax", "keras", "tensorboardX", "tensorboard", "trackio")
+    packages = ("jax", "flax", "keras", "torch", "tensorboardX", "tensorboard", "trackio")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     processor = named[1] if named else platform.machine()
     cores = f"{os.cpu_count()} cores ({processor})"
@@ -54,6 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", default=SECTIONS, help=f"tuning, or {SECTIONS}")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    os.environ["NBTRAIN_CACHE"] = "0"  # no figure depends on an earlier run, unless it says so
     write("machine", machine())
     began = time.monotonic()
     for name in arguments.sections:

@@ -193,3 +193,55 @@ def with_keras(work: Workload, train: Rows, test: Rows | None, steps_per_executi
         )
 
     return run
+
+
+def with_torch(work: Workload, train: Rows) -> Loop:
+    """Eager, with fused Adam, and pictures with their channels last."""
+    import torch
+
+    assert work.torch_model is not None
+    model: Any = work.torch_model(torch.nn)
+    x, y = torch.tensor(train["image"]), torch.tensor(train["label"]).long()
+    if x.ndim == 4:
+        model = model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+
+    def run(epochs: int) -> None:
+        for _ in range(epochs):
+            for rows in torch.randperm(len(y)).split(work.batch_size):
+                batch = x[rows].permute(0, 3, 1, 2) if x.ndim == 4 else x[rows]
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(batch), y[rows]).backward()
+                optimizer.step()
+
+    return run
+
+
+def pinn(steps: int) -> tuple[Loop, Loop]:
+    """A physics-informed network in nbtrain and as a bare `scan`. An epoch is so many steps."""
+    rngs, optimizer = nnx.Rngs(0), optax.adam(1e-3)
+    linear = (nnx.Linear(*sizes, rngs=rngs) for sizes in ((1, 32), (32, 32), (32, 1)))
+    model = nnx.Sequential(next(linear), jax.nn.tanh, next(linear), jax.nn.tanh, next(linear))
+
+    def residuals(model: Any, key: Any) -> Any:
+        x = jax.random.uniform(key, (128,), maxval=np.pi)
+        curvature = jax.vmap(jax.grad(jax.grad(lambda x: model(x[None])[0])))(x)
+        return (curvature + jax.numpy.sin(x)) ** 2 + (model(np.array([[0], [np.pi]])) ** 2).sum()
+
+    graphdef, params = nnx.split(nnx.clone(model))
+    trainer = nbtrain.Trainer(model, optimizer, residuals)
+
+    def step(state: Any, key: Any) -> Any:
+        grads = jax.grad(lambda p: residuals(nnx.merge(graphdef, p), key).mean())(state[0])
+        updates, moments = optimizer.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), moments), None
+
+    epoch = jax.jit(lambda state, key: jax.lax.scan(step, state, jax.random.split(key, steps))[0])
+
+    def by_hand(epochs: int) -> object:
+        keys = map(jax.random.key, range(epochs))
+        return jax.block_until_ready(
+            functools.reduce(epoch, keys, (params, optimizer.init(params)))
+        )
+
+    return lambda n: trainer.fit(steps=n * steps, save_every=False, display="widget"), by_hand

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import tempfile
 from typing import Any
 
 from benchmarks.timing import figure, in_kernel, interleave, ratios, seconds, table
@@ -12,8 +13,8 @@ from benchmarks.timing import figure, in_kernel, interleave, ratios, seconds, ta
 _EPOCHS, _BATCH, _EVAL_BATCH = 20, 64, 256
 
 
-def readme_job(rounds: int) -> dict[str, list[float]]:
-    """Seconds from building the model to the return of `fit`, each time with another rate."""
+def _jobs() -> dict[str, Any]:
+    """Each builds the model and fits it, every time with another rate."""
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
     import optax
@@ -22,6 +23,8 @@ def readme_job(rounds: int) -> dict[str, list[float]]:
     from benchmarks.workloads import keras_mlp, loss_fn, mlp
 
     train, test = nbtrain.datasets.digits()
+    for name in "Trainer", "Arrays":
+        getattr(nbtrain, name)
     rates = (3e-3 * 1.01**i for i in itertools.count())
 
     def ours(**options: Any) -> None:
@@ -42,8 +45,17 @@ def readme_job(rounds: int) -> dict[str, list[float]]:
         model.fit(train["image"], train["label"], _BATCH, _EPOCHS, verbose=0, **held_out)
 
     jobs = {"nbtrain": ours, "unsaved": functools.partial(ours, save_every=False)}
-    jobs |= {f"keras {size}": functools.partial(theirs, size) for size in (11, 22)}
-    contenders = {name: functools.partial(seconds, job) for name, job in jobs.items()}
+    return jobs | {f"keras {size}": functools.partial(theirs, size) for size in (11, 22)}
+
+
+def first_fit(peer: str, cache: str) -> float:
+    """Seconds for the README's job in a new process, once its imports are done."""
+    os.environ |= {"NBTRAIN_CACHE": "1" if cache else "0", "XDG_CACHE_HOME": cache}
+    return seconds(_jobs()[peer])
+
+
+def readme_job(rounds: int) -> dict[str, list[float]]:
+    contenders = {name: functools.partial(seconds, job) for name, job in _jobs().items()}
     interleave(contenders, 1)  # the cell's first run
     return interleave(contenders, rounds)
 
@@ -88,7 +100,7 @@ def further_fit(name: str, rounds: int) -> dict[str, list[float]]:
 
 
 def run(rounds: int) -> str:
-    found = in_kernel("rerun", "readme_job", rounds)
+    found = in_kernel("rerun", "readme_job", 2 * rounds)
     best = min((name for name in found if name.startswith("keras")), key=lambda k: sum(found[k]))
     titles = {"nbtrain": "As in the README", "unsaved": "With `save_every=False`, as Keras"}
     rows = [
@@ -96,10 +108,18 @@ def run(rounds: int) -> str:
             title,
             figure(found[name]),
             figure(found[best]),
-            figure(ratios(found[best], found[name]), 5),
+            figure(ratios(found[best], found[name]), 12),
         ]
         for name, title in titles.items()
     ]
+    with tempfile.TemporaryDirectory() as folder:
+        cases = {"warm": ("nbtrain", folder), "cold": ("nbtrain", ""), "keras": (best, "")}
+        new = {k: functools.partial(in_kernel, "rerun", "first_fit", *x) for k, x in cases.items()}
+        new["warm"]()
+        first = interleave(new, 3)
+    for name, title in ("warm", "In a new process"), ("cold", "… with an empty cache"):
+        gain = figure(ratios(first["keras"], first[name]), 2 if name == "warm" else None)
+        rows.append([title, figure(first[name]), figure(first["keras"]), gain])
     keras = f"Keras (`steps_per_execution={best.split()[1]}`), s"
     tables = [table(["The README's job, run again", "nbtrain, s", keras, "nbtrain ×"], rows)]
     rows = []

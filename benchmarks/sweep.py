@@ -22,7 +22,7 @@ def _model(seed: int) -> Any:
     return nnx.Sequential(nnx.Linear(64, 64, rngs=rngs), nnx.relu, nnx.Linear(64, 10, rngs=rngs))
 
 
-def with_nbtrain(seeds: int = _SEEDS, **options: Any) -> None:
+def with_nbtrain(seeds: int = _SEEDS, *, compiles: bool = True, **options: Any) -> None:
     import optax
 
     import nbtrain
@@ -32,7 +32,8 @@ def with_nbtrain(seeds: int = _SEEDS, **options: Any) -> None:
     def make(lr: float, seed: int) -> Any:
         return nbtrain.Trainer(_model(seed), optax.adam(lr), loss_fn, seed=seed)
 
-    cache.clear()  # each round compiles, as the others do
+    if compiles:  # as the others do
+        cache.clear()
     train, test = nbtrain.datasets.digits()
     data, held_out = nbtrain.Arrays(train, _BATCH, shuffle=True), nbtrain.Arrays(test, _EVAL_BATCH)
     configs, options = {"lr": _RATES, "seed": range(seeds)}, options | {"display": "widget"}
@@ -101,6 +102,15 @@ def speed(rounds: int) -> dict[str, list[float]]:
     return found | {"keras": [_SEEDS * x for x in found["keras"]]}
 
 
+def side_by_side_speed(rounds: int) -> dict[str, list[float]]:
+    """Eight members on eight devices. The first round compiles."""
+    jobs = {
+        name: functools.partial(seconds, functools.partial(with_nbtrain, 2, compiles=False, **own))
+        for name, own in {"own": {"devices": 1}, "all": {}}.items()
+    }
+    return interleave(jobs, 1 + rounds)
+
+
 def peak(seeds: int) -> float:
     with_nbtrain(seeds)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -113,7 +123,7 @@ def run(rounds: int) -> str:
         [
             title,
             figure(found[name]),
-            figure(ratios(found["keras"], found[name]), 6),
+            figure(ratios(found["keras"], found[name]), 11),
             figure(ratios(found["hand"], found[name])),
         ]
         for name, title in titles.items()
@@ -122,4 +132,10 @@ def run(rounds: int) -> str:
     rows.append(["A loop by hand, which records nothing", figure(found["hand"]), "–", "–"])
     few, many = side_by_side(functools.partial(in_kernel, "sweep", "peak"), [_SEEDS, 2 * _SEEDS])
     memory = f"Peak memory: {few:.0f} MiB with 32 members, and {many / few:.2f} × that with 64."
+    eight = in_kernel("sweep", "side_by_side_speed", 3, devices=8)
+    first, *later = ratios(eight["all"], eight["own"])
+    memory += (
+        f"\n\nEight members on 8 virtual devices, with `devices=1`: {figure(later, 3)} × the "
+        f"default's speed, and {first:.2f} × when both have to compile."
+    )
     return f"{table(['32 members', 'Seconds', 'Speed × Keras', '× by hand'], rows)}\n\n{memory}"

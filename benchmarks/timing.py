@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -43,11 +45,26 @@ def ratios(top: Sequence[float], bottom: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(top, bottom, strict=True)]
 
 
+def interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The median, between the ends of its 95% confidence interval, for any distribution."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, i) / 2**count for i in range(count))
+    cut = max(0, sum(tail <= 0.025 for tail in tails) - 1)
+    return ordered[cut], statistics.median(values), ordered[-1 - cut]
+
+
+def quartiles(values: Sequence[float]) -> Sequence[float]:
+    return statistics.quantiles(values, n=4, method="inclusive")
+
+
 def figure(
-    values: Sequence[float], floor: float | None = None, ceiling: float | None = None
+    values: Sequence[float],
+    floor: float | None = None,
+    ceiling: float | None = None,
+    spread: Callable[[Sequence[float]], Sequence[float]] = quartiles,
 ) -> str:
-    """The median and the quartiles. A target that lies between the quartiles is undecided."""
-    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
+    """The median and its spread. A target that lies within the spread is undecided."""
+    low, middle, high = spread(values)
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
     text = f"{middle:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
     if floor is not None:

@@ -21,9 +21,9 @@ PIECES: dict[str, tuple[str, str, str, str, Any]] = {
     ),
     "products": (
         "Flat matrix products on one CPU device",
-        "engine.step.products",
+        "engine.cpu.rewriting",
         "transformer",
-        "_is_deep",
+        "_is_plain",
         lambda equation: False,
     ),
     "background": (
@@ -45,12 +45,12 @@ def measure(piece: str, rounds: int) -> dict[str, list[float]]:
     work, first_epoch = WORKLOADS[workload], piece == "background"
     make = functools.partial(loops.with_nbtrain, work, *work.data(), "widget")
     fits = {"with": make(), "without": make()}
+    programs: dict[str, Any] = {which: {} for which in fits}
 
     def timed(which: str) -> float:
         off = mock.patch(f"nbtrain.{module}.{name}", value)
-        if first_epoch:
-            cache.clear()
-        with off if which == "without" else contextlib.nullcontext():
+        own = mock.patch.object(cache, "_alive", {} if first_epoch else programs[which])
+        with own, off if which == "without" else contextlib.nullcontext():
             return seconds(make(), 1) if first_epoch else seconds(fits[which], work.epochs * 2 // 3)
 
     contenders = {which: functools.partial(timed, which) for which in fits}

@@ -1,8 +1,9 @@
-"""The jobs that are timed: each has one model in Flax, and the same one in Keras."""
+"""The jobs that are timed: each has one model in Flax, and the same one in its peers."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ class Workload:
     epochs: int
     from_generator: bool = False
     from_grain: bool = False
+    torch_model: Callable[[Any], Any] | None = None
 
     def batches(self, rows: Rows) -> Iterator[Rows]:
         if self.from_grain:
@@ -70,22 +72,42 @@ def keras_mlp(inputs: int, hidden: int, keras: Any) -> Any:
     )
 
 
-class Cnn(nnx.Module):
-    def __init__(self) -> None:
-        rngs = nnx.Rngs(0)
-        self.first = nnx.Conv(1, 16, (3, 3), strides=2, rngs=rngs)
-        self.second = nnx.Conv(16, 32, (3, 3), strides=2, rngs=rngs)
-        self.head = nnx.Linear(7 * 7 * 32, 10, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.head(jax.nn.relu(self.second(jax.nn.relu(self.first(x)))).reshape(len(x), -1))
+def torch_mlp(inputs: int, hidden: int, nn: Any) -> Any:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 10))
 
 
-def keras_cnn(keras: Any) -> Any:
-    convolutions = [keras.layers.Conv2D(n, 3, 2, "same", activation="relu") for n in (16, 32)]
-    return keras.Sequential(
-        [keras.Input((28, 28, 1)), *convolutions, keras.layers.Flatten(), keras.layers.Dense(10)]
-    )
+def cnn(size: int, channels: tuple[int, ...], *, pools: bool, rows: int) -> Workload:
+    """Each 3 x 3 convolution halves the picture: by a max-pool, or else by its stride."""
+    pairs, stride = list(itertools.pairwise(channels)), 1 if pools else 2
+    features = (size >> len(pairs)) ** 2 * channels[-1]
+
+    def in_flax() -> nnx.Module:
+        rngs, layers = nnx.Rngs(0), list[Any]()
+        for pair in pairs:
+            layers += [nnx.Conv(*pair, (3, 3), strides=stride, rngs=rngs), nnx.relu]
+            layers += [lambda x: nnx.max_pool(x, (2, 2), (2, 2))] * pools
+        head = nnx.Linear(features, 10, rngs=rngs)
+        return nnx.Sequential(*layers, lambda x: x.reshape(len(x), -1), head)
+
+    def in_keras(keras: Any) -> Any:
+        layers = [keras.Input((size, size, channels[0]))]
+        for _, count in pairs:
+            layers += [keras.layers.Conv2D(count, 3, stride, "same", activation="relu")]
+            layers += [keras.layers.MaxPooling2D()] * pools
+        return keras.Sequential([*layers, keras.layers.Flatten(), keras.layers.Dense(10)])
+
+    def in_torch(nn: Any) -> Any:
+        layers = []
+        for pair in pairs:
+            layers += [nn.Conv2d(*pair, 3, stride, 1), nn.ReLU(), *[nn.MaxPool2d(2)] * pools]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, 10))
+
+    def data() -> tuple[Rows, None]:
+        random = np.random.default_rng(0)
+        images = random.random((rows, size, size, channels[0]), np.float32)
+        return {"image": images, "label": random.integers(0, 10, rows, np.int32)}, None
+
+    return Workload(in_flax, in_keras, data, 64, 9, torch_model=in_torch)
 
 
 class Block(nnx.Module):
@@ -161,9 +183,19 @@ _SMALL = functools.partial(mlp, 64, 64), functools.partial(keras_mlp, 64, 64)
 _WIDE = functools.partial(mlp, 784, 256), functools.partial(keras_mlp, 784, 256)
 
 WORKLOADS = {
-    "small": Workload(*_SMALL, many_digits, 32, epochs=40),
-    "wide": Workload(*_WIDE, lambda: fashion(15_000, (784,)), 128, epochs=16),
-    "cnn": Workload(Cnn, keras_cnn, lambda: fashion(3200, (28, 28, 1)), 64, epochs=9),
+    "small": Workload(
+        *_SMALL, many_digits, 32, 40, torch_model=functools.partial(torch_mlp, 64, 64)
+    ),
+    "wide": Workload(
+        *_WIDE,
+        lambda: fashion(15_000, (784,)),
+        128,
+        16,
+        torch_model=functools.partial(torch_mlp, 784, 256),
+    ),
+    "strided": cnn(28, (1, 16, 32), pools=False, rows=3200),
+    "pooled": cnn(28, (1, 32, 64), pools=True, rows=256),
+    "deep": cnn(32, (3, 32, 64, 64), pools=True, rows=192),
     "transformer": Workload(Transformer, keras_transformer, tokens, 16, 8, from_generator=True),
     "eight": Workload(*_SMALL, lambda: many_digits(250), 32, epochs=8),
     "digits": Workload(*_SMALL, nbtrain.datasets.digits, 32, epochs=1000),

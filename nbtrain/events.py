@@ -48,6 +48,7 @@ class Chunk(Event):
     replicas: dict[str, np.ndarray] = field(repr=False)
     tensors: dict[str, np.ndarray] = field(repr=False)
     per_step: frozenset[str] = field(repr=False)
+    _weightless: dict[str, np.ndarray] = field(repr=False, default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from flax import nnx
 from nbtrain._checks import check_int, notice, one_of
 from nbtrain.api import load
 from nbtrain.api.run import Run
+from nbtrain.engine import disk_cache
 from nbtrain.engine.batch_nodes import ColumnOrders
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import MeshConfig, no_context_mesh
@@ -101,6 +102,7 @@ def mesh_for(adapter: ModelAdapter, mesh: Any, fsdp: bool) -> MeshConfig:
     return MeshConfig.implied_by([(x.value, x.annotation) for x in adapter.read(()) or ()], fsdp)
 
 
+@disk_cache.keeping()
 def live_state(
     adapter: ModelAdapter,
     optimizer: Any,

@@ -1,24 +1,31 @@
 """The loop of a sweep: each member in turn is made, trained and let go."""
 
+import contextlib
 import dataclasses
 import functools
+import time
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from nbtrain._checks import warn
 from nbtrain.api import fitting
+from nbtrain.api.callbacks import EarlyStopping
 from nbtrain.api.trainer import Trainer
+from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.live import LiveState
 from nbtrain.fit.args import FitArgs
+from nbtrain.fit.callbacks import check_callbacks
 from nbtrain.fit.schedule import ChunkSizer, Sizers
 from nbtrain.session.recipe.book import OtherObjectiveError
 from nbtrain.session.resume import RunSpec, find_resumable
 from nbtrain.session.run_hooks import trained
 from nbtrain.session.runners import ending
+from nbtrain.session.runners.runner import Runner
 from nbtrain.session.session import Session
 from nbtrain.sweeps.rounds import Member, Rounds
 from nbtrain.tracking.format import changes
@@ -31,6 +38,7 @@ from nbtrain.views.hosts.display import Display
 from nbtrain.views.hosts.sweep_display import SweepDisplay
 
 _WAY_OUT = "Give the sweep another name."
+_POLL_SECONDS = 0.005
 
 
 class RefusalError(ValueError):
@@ -45,11 +53,29 @@ class _Ticker(Display):
         self._on_tick()
 
 
-class SweepLoop:
-    """Trains as `for config in configs: make(**config).fit(...)` does, once for each round."""
+class _Beside(NamedTuple):
+    """A member that trains in the background, and the rest of its turn."""
 
-    def __init__(self, make: Callable[..., Any], args: FitArgs, rounds: Rounds, mode: str) -> None:
-        self._make, self._args, self._rounds = make, args, rounds
+    member: Member
+    runner: Runner
+    turn: Iterator[Runner]
+
+
+class SweepLoop:
+    """Trains as `for config in configs: make(**config).fit(...)` does, once for each round. With
+    several `meshes`, the next member is made while the earlier ones still train."""
+
+    def __init__(
+        self,
+        make: Callable[..., Any],
+        args: FitArgs,
+        rounds: Rounds,
+        mode: str,
+        meshes: list[Mesh | None],
+    ) -> None:
+        self._make, self._args, self._rounds, self._meshes = make, args, rounds, meshes
+        self._beside: dict[Mesh | None, _Beside] = {}
+        self._halted: set[Member] = set()  # in this round
         self._display = SweepDisplay(mode, len(rounds.members), rounds.sources)
         self._sizers = Sizers(ChunkSizer)  # the members learn their chunks' length together
         # By a variable's id, the array that a member's training has left in it.
@@ -63,24 +89,56 @@ class SweepLoop:
         try:
             with provenance.collected_once():
                 for halt in rounds.halts():
-                    waiting = (member for member in rounds.alive() if not self._is_stopping)
-                    halted = [member for member in waiting if self._take_turn(member, halt)]
+                    self._play(halt)
                     if self._is_stopping:
                         break
                     if halt:
-                        rounds.prune(halted)
+                        rounds.prune([one for one in rounds.members if one in self._halted])
         except KeyboardInterrupt:  # between two fits
             self._is_stopping, self._signal = True, ending.INTERRUPT
+        except BaseException:
+            self._is_stopping = True
+            raise
         finally:
+            self._wait_until_at_most(0)
             rounds.end()
             self._display.close()
         self._tell()
         return rounds.sources()
 
-    def _take_turn(self, member: Member, halt: float | None) -> bool:
-        """Train a member for one round, and return whether it has halted and can go on."""
+    def _play(self, halt: float | None) -> None:
+        """One round."""
+        self._halted.clear()
+        for member in self._rounds.alive():
+            self._wait_until_at_most(len(self._meshes) - 1)
+            if self._is_stopping:
+                break
+            mesh = next(one for one in self._meshes if one not in self._beside)
+            turn = self._take_turn(member, halt, mesh)
+            if (runner := next(turn, None)) is not None:
+                self._beside[mesh] = _Beside(member, runner, turn)
+        self._wait_until_at_most(0)
+
+    def _wait_until_at_most(self, count: int) -> None:
+        """Look after the members in the background, until only so many are left."""
+        while True:
+            try:
+                for mesh, one in list(self._beside.items()):
+                    if one.runner.is_over():
+                        next(self._beside.pop(mesh).turn, None)
+                    else:
+                        self._watch(one.member, one.runner)
+                if len(self._beside) <= count:
+                    return
+                time.sleep(_POLL_SECONDS)
+            except KeyboardInterrupt:
+                self._is_stopping, self._signal = True, ending.INTERRUPT
+
+    def _take_turn(self, member: Member, halt: float | None, mesh: Mesh | None) -> Iterator[Runner]:
+        """Train a member for one round. If it goes to the background, this yields its runner, and
+        goes on when that is over."""
         try:
-            has_halted = self._train(member, halt)
+            has_halted = yield from self._train(member, halt, mesh)
         except OtherObjectiveError as error:
             raise RefusalError(f"{error.difference}\n{_WAY_OUT}") from None
         except Exception as error:
@@ -97,18 +155,26 @@ class SweepLoop:
             self._display.show(member.source, is_over=not has_halted)
         if not has_halted and member.status in ("finished", "diverged"):
             self._rounds.retire(member)
-        return has_halted
+        if has_halted:
+            self._halted.add(member)
 
-    def _train(self, member: Member, halt: float | None) -> bool:
-        trainer, args = self._made(member)
+    def _train(
+        self, member: Member, halt: float | None, mesh: Mesh | None
+    ) -> Generator[Runner, None, bool]:
+        trainer, args = self._made(member, mesh)
         if (session := self._session_of(member, trainer._session, args)) is None:
             return False
         trainer._session = session
-        display = _Ticker(functools.partial(self._tick, member, weakref.ref(session)))
+        tick = functools.partial(self._tick, member, weakref.ref(session))
+        display = Display() if args.background else _Ticker(tick)
         if (runner := session.prepare_fit(args, halt=halt, display=display)) is None:
             return False
         try:
             runner.run(trainer, fitting.course(session, runner, trainer, tells=False))
+            if args.background:
+                self._has_trained = True
+                yield runner
+                runner.wait(member.name, None)  # for its error
         finally:
             self._has_trained |= trainer.step > 0
             self._note_written(session.live)
@@ -132,16 +198,19 @@ class SweepLoop:
             session.save()
         return has_halted
 
-    def _made(self, member: Member) -> tuple[Trainer, FitArgs]:
-        made = self._make(**member.config)
+    def _made(self, member: Member, mesh: Mesh | None) -> tuple[Trainer, FitArgs]:
+        with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+            made = self._make(**member.config)
         trainer, own = made if isinstance(made, tuple) and len(made) == 2 else (made, {})
         if not isinstance(trainer, Trainer) or not isinstance(own, Mapping):
             raise TypeError(
                 f"make must return a Trainer, or one and a dict for its fit, not {made!r:.80}."
             )
         self._check(trainer._session)
+        self._check_devices(trainer._session.live, mesh)
         args = FitArgs.of(**own).over(self._args)
-        args = dataclasses.replace(args, display="none", background=False)
+        is_beside = len(self._meshes) > 1 and _needs_no_more_python(args, trainer._session)
+        args = dataclasses.replace(args, display="none", background=is_beside)
         if args.budgets == ["steps"]:  # so that a resume ends at the same step
             args = dataclasses.replace(args, max_steps=args.steps, steps=None)
         return trainer, args
@@ -163,6 +232,17 @@ class SweepLoop:
             raise RefusalError(
                 f"make gives its Trainer dir={root!r}, but a member's run lies in the sweep's "
                 "folder. Pass that dir to sweep."
+            )
+
+    def _check_devices(self, live: LiveState, mesh: Mesh | None) -> None:
+        if mesh is not None and set(live.mesh.jax_mesh.devices.flat) != set(mesh.devices.flat):
+            raise RefusalError("With devices=, the sweep chooses them. Give the Trainer no mesh=.")
+        others = (one.runner.live.adapter.variables().values() for one in self._beside.values())
+        taken = {id(variable) for variables in others for variable in variables}
+        for name in (k for k, x in live.adapter.variables().items() if id(x) in taken):
+            raise RefusalError(
+                f"The members share {name}, and with devices= each needs its own. Have make take a "
+                "copy with nnx.clone."
             )
 
     def _note_written(self, live: LiveState) -> None:
@@ -195,13 +275,19 @@ class SweepLoop:
         return session
 
     def _tick(self, member: Member, reference: weakref.ref[Session]) -> None:
-        """Between a member's chunks: draw, and take an order to stop the whole sweep."""
+        """Between the chunks of a member that trains on this thread."""
         session = reference()  # weak, or a cycle would keep its arrays past its turn
         assert session is not None and session.runner is not None
-        self._display.show(self._rounds.enrol(member, session.handle.open().folder))
-        if self._rounds.folder.take_stop():
-            self._is_stopping = True
-            session.runner.stop()
+        self._watch(member, session.runner)
+        for one in self._beside.values():
+            self._watch(one.member, one.runner)
+
+    def _watch(self, member: Member, runner: Runner) -> None:
+        """Draw, and take an order to stop the whole sweep."""
+        self._display.show(self._rounds.enrol(member, runner.hooks.handle.open().folder))
+        self._is_stopping |= self._rounds.folder.take_stop()
+        if self._is_stopping:
+            runner.stop()
 
     def _tell(self) -> None:
         members = self._rounds.members
@@ -218,6 +304,15 @@ class SweepLoop:
         if self._is_stopping:
             way_on = f"To go on, call sweep again with name={self._rounds.name!r}, resume=True."
             ending.tell_of_a_sweep(self._signal, way_on)
+
+
+def _needs_no_more_python(args: FitArgs, made: Session) -> bool:
+    """Whether none of the user's code runs once the fit has begun. The next `make` may set anything
+    that such code would read."""
+    sets = args.eval_data.values() if isinstance(args.eval_data, Mapping) else [args.eval_data]
+    is_known = all(one is None or isinstance(one, Arrays) for one in (args.data, *sets))
+    is_ours = all(type(one) is EarlyStopping for one in check_callbacks(args.callbacks))
+    return is_known and is_ours and made.options.summarize is None
 
 
 def _is_finished(source: RunSource, args: FitArgs) -> bool:

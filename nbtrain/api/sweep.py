@@ -20,6 +20,7 @@ from nbtrain.engine import hosts
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import check_callbacks
+from nbtrain.sweeps import slots
 from nbtrain.sweeps.configs import expand, names
 from nbtrain.sweeps.rounds import Member, Rounds
 from nbtrain.tracking.read import catalog
@@ -39,6 +40,7 @@ def sweep(
     dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
     prune: tuple[str, str] | None = None,
+    devices: int | None = None,
     **fit_options: Any,
 ) -> Runs:
     """Train one model for each config. Those of one shape compile once.
@@ -55,6 +57,7 @@ def sweep(
         resume: Go on with the newest sweep of this name, or start it.
         prune: Such as `("eval/loss", "min")`: after an eighth, a quarter and a half of the budget,
             stop the worse half. Each round calls `make` again, and resumes the member.
+        devices: How many devices each member gets for itself. Several then train side by side.
         fit_options: The other arguments of `fit`, for all members.
     """
     name, listed = catalog.check_name("sweep" if name is None else name), expand(configs)
@@ -64,12 +67,13 @@ def sweep(
     _check_make(make, listed)
     args = _shared(FitArgs.of(data=data, **fit_options))
     mode, aim = environment.display_mode(args.display), prune and goal("prune", prune)
+    meshes = slots.meshes(devices)
     members = list(map(Member, names(name, listed), listed))
     (root := locations.root(dir)).check_reachable()
     rounds = Rounds(root, name, members, aim)
     if resume:
         rounds.resume()
-    return Runs(map(Run._of, SweepLoop(make, args, rounds, mode).run()))
+    return Runs(map(Run._of, SweepLoop(make, args, rounds, mode, meshes).run()))
 
 
 def _check_make(make: Any, configs: list[dict[str, Any]]) -> None:

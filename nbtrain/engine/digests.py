@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain.engine import hosts
+from nbtrain.engine import disk_cache, hosts
 from nbtrain.engine.mesh import is_key, no_context_mesh
 
 _BLOCK_BYTES = 2**20
@@ -77,12 +77,12 @@ def _words(array: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(wide, np.uint32)
 
 
-@jax.jit
+@disk_cache.jit
 def _are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
     return (_words(a) == _words(b)).all()
 
 
-@jax.jit
+@disk_cache.jit
 def _mixed_sum(array: jax.Array) -> jax.Array:
     """The sum of the words, each mixed with its place. Integer sums are the same in any order."""
     words = _words(array)

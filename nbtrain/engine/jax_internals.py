@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import dtypes
+from jax._src import compilation_cache, config, dtypes
 from jax._src.interpreters import partial_eval
 from jax.extend import core
 from jax.sharding import Mesh
@@ -37,7 +37,16 @@ class _Watch(threading.local):
     views: dict[int, tuple[np.ndarray, np.ndarray]]  # by id: the array, to keep its id, and a view
 
 
+class _Caching(threading.local):
+    store: Any = None
+
+
 _watch, _lock, _watchers = _Watch(), threading.Lock(), set[int]()
+_caching, _get_cache, _is_cache_used = (
+    _Caching(),
+    compilation_cache._get_cache,
+    compilation_cache.is_cache_used,
+)
 
 
 @contextlib.contextmanager
@@ -60,6 +69,25 @@ def watching_traces(on_trace: Callable[[str], None]) -> Iterator[None]:
             _watchers.discard(threading.get_ident())
             if not _watchers:
                 _install(_canonicalize, _begin_trace)
+
+
+@contextlib.contextmanager
+def caching_in(store: Any) -> Iterator[None]:
+    """A context in which this thread's programs, however small, are kept through the `get` and the
+    `put` of `store`. With None, and on other threads, JAX does as it would."""
+    if store is None:
+        yield
+        return
+    compilation_cache._get_cache = lambda backend: _store_for(backend) or _get_cache(backend)
+    compilation_cache.is_cache_used = lambda backend: (
+        bool(_store_for(backend)) or _is_cache_used(backend)
+    )
+    before, _caching.store = _caching.store, store
+    try:
+        with config.persistent_cache_min_compile_time_secs(0.0):
+            yield
+    finally:
+        _caching.store = before
 
 
 def stack(eqn: Any) -> tuple[Sequence[CodeType], Sequence[int]]:
@@ -129,6 +157,11 @@ def retyped(array: jax.Array, dtype: Any, weak: bool) -> jax.Array:
     """The array in this dtype, and weakly typed or not, which `astype` cannot choose."""
     convert = core.primitives.convert_element_type_p
     return convert.bind(array, new_dtype=np.dtype(dtype), weak_type=weak, sharding=None)
+
+
+def _store_for(backend: Any) -> Any:
+    can_load = backend.platform in ("cpu", "gpu", "tpu") and "only" not in backend.runtime_type
+    return _caching.store if can_load else None
 
 
 def _source_file(debug_info: Any) -> str:

@@ -83,6 +83,7 @@ def find(attempt: Attempt, prober: Prober) -> Finding | None:
         found = tracker.follow(scope, 0, np.asarray(mask))
 
     victim = "loss" if output < len(traced.result[0]) else "gradient"
+    victim = victim if traced.result[0] else "update"  # a step_fn without a loss
     columns, nowhere = list(attempt.batches.spec.describe()), np.zeros(0, int)
     if isinstance(found, Lead) and found.input is not None:
         if found.input < len(graph.names):

@@ -19,7 +19,7 @@ _OURS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), part, "")
     for part in ("engine", "replay", "explain")
 )
-_LIBRARIES = ("jax", "flax", "optax", "equinox", "chex", "jaxtyping", "einops", "numpy")
+_LIBRARIES = ("jax", "flax", "optax", "equinox", "keras", "chex", "jaxtyping", "einops", "numpy")
 # Those whose derivative can be infinite where they are not, the likeliest first.
 _STEEP = (
     "sqrt",

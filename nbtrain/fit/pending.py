@@ -177,6 +177,7 @@ class PendingEvents:
             replicas=readout.per_step_and_replica(),
             tensors=sums.reduced_tensors() | readout.each,
             per_step=frozenset(readout.each),
+            _weightless=readout.weightless(),
         )
 
     def _first_failure(

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtrain import events
 from nbtrain._checks import MAX_TENSOR_BYTES, warn
+from nbtrain._metric_names import is_loss
 from nbtrain.engine.execute.executor import Executor
 from nbtrain.fit.hooks import Arrays
 from nbtrain.fit.options import FitOptions
@@ -103,11 +104,20 @@ class Store:
 
     def chunk(self, chunk: events.Chunk, replicas_every: int) -> None:
         add, steps = self._writer.add, range(chunk.step - chunk.num_steps + 1, chunk.step + 1)
-        for key, values in chunk.metrics.items():
-            add(records.SCALAR, key, steps, values.copy())
-        kept = slice(-steps.start % replicas_every, None, replicas_every)
-        for key, values in chunk.replicas.items() if steps[kept] else ():
-            add(records.REPLICAS, key, steps[kept], values[kept].copy())
+        kinds = (
+            (records.SCALAR, chunk.metrics, 1),
+            (records.REPLICAS, chunk.replicas, replicas_every),
+        )
+        for kind, by_key, every in kinds:
+            kept = slice(-steps.start % every, None, every)
+            for key, values in by_key.items():
+                own, values = steps[kept], values[kept].copy()
+                if key in chunk._weightless and not is_loss(key):  # a loss marks each step
+                    edges = np.diff(~chunk._weightless[key][kept], prepend=False, append=False)
+                    for start, stop in np.flatnonzero(edges).reshape(-1, 2).tolist():
+                        add(kind, key, own[start:stop], values[start:stop])
+                elif own:
+                    add(kind, key, own, values)
         for key in chunk.per_step:
             values = chunk.tensors[key]
             self._writer.label(key, self._programs.labels(key, training=True), steps.start)

@@ -134,7 +134,10 @@ class Replay:
                 f"The run changed {later[0].name} at step {later[0].step:,}. Earlier steps need "
                 "the process that made them, or a Trainer with the earlier functions."
             )
-        reasons = reasons or ["The data, the code or its random numbers are not what they were."]
+        reasons = reasons or [
+            "The data, the code, its random numbers or the optimizer's are not what they were in "
+            f"{self._history.manifest.name!r}."
+        ]
         return " ".join(
             [f"Its values part from the recorded ones at step {min(self._parted):,}.", *reasons]
         )

@@ -19,15 +19,17 @@ from tests.support import slow, tensorboard_values
 
 
 class ConvNet(nnx.Module):
-    def __init__(self):
-        self.conv = nnx.Conv(1, 4, 3, rngs=nnx.Rngs(0))
+    def __init__(self, groups=1):
+        self.conv = nnx.Conv(2, 4, 3, feature_group_count=groups, rngs=nnx.Rngs(0))
         self.dropout = nnx.Dropout(0.1, rngs=nnx.Rngs(1))
 
     def __call__(self, x):
-        return self.dropout(self.conv(x[..., None])).mean(1)
+        x = nnx.max_pool(self.conv(x.reshape(-1, 4, 2)), (2,), (2,))
+        return self.dropout(x).mean(1)
 
 
 MODELS = {"dense": functools.partial(jobs.Net, noisy=True), "conv": ConvNet}
+MODELS["grouped"] = functools.partial(ConvNet, groups=2)  # it stays outside the loop
 
 
 @pytest.mark.parametrize("model", ["dense", *slow("conv")])
@@ -46,16 +48,18 @@ def test_eight_devices_match_a_plain_loop(model):
     jobs.assert_close(trainer.model, reference)
 
 
-def test_a_convolution_runs_outside_any_loop_on_a_cpu():
+def test_xlas_own_convolution_runs_outside_any_loop_on_a_cpu():
     def loops(model):
         model.eval()
         trainer = nbtrain.Trainer(model, jobs.sgd(), jobs.classify, mesh=jobs.mesh(1))
         return trainer.dry_run(nbtrain.Arrays(jobs.rows(64), 8)).hlo.count(" while(")
 
-    assert (loops(jobs.Net()), loops(ConvNet())) == (1, 0)
+    assert [loops(one) for one in (jobs.Net(), ConvNet(), ConvNet(groups=2))] == [1, 1, 0]
 
 
-@pytest.mark.parametrize(("model", "devices"), [("dense", 8), ("dense", 1), ("conv", 8)])
+@pytest.mark.parametrize(
+    ("model", "devices"), [("dense", 8), ("dense", 1), ("conv", 1), ("grouped", 8)]
+)
 def test_chunk_sizes_give_the_same_bits(model, devices):
     def loss_fn(model, batch):
         loss, metrics = jobs.classify(model, batch)

@@ -175,3 +175,22 @@ def test_weighted_values_of_any_shape_are_a_weighted_mean(devices, accumulate):
     assert (summary["loss"], summary["three"]) == (batch[batch > 3].mean(), 1.75)
     assert jobs.updates(trainer) == pytest.approx(1)
     assert trainer.examples([batch])["loss"].dropna().tolist() == batch.mean(1)[:1:-1].tolist()
+
+
+def test_a_metric_without_weight_has_no_value_at_that_step():
+    def update(state, step):
+        ended = jnp.arange(2) == step % 4
+        return state + 1, {"loss": state, "return": nbtrain.Weighted(jnp.ones(2) * step, ended)}
+
+    trainer = nbtrain.Trainer.from_step(jnp.zeros(()), update, mesh=jobs.mesh(2))
+    run = trainer.fit(steps=8, steps_per_chunk=3)
+    assert run.history("return")["return"].to_dict() == {1: 0, 2: 1, 5: 4, 6: 5}
+    assert (run.summary["return"], len(run.replicas("return"))) == (5, 4)
+    assert trainer.explain(7).exact
+
+
+def test_data_for_a_function_without_a_batch_is_named_as_the_cause():
+    trainer = nbtrain.Trainer(drawn.layers((1, 4, 1)), optax.sgd(0.1), drawn.poisson)
+    with pytest.raises(TypeError) as caught:
+        trainer.fit([{"x": np.ones(8)}], steps=1)
+    assert "its parameter key has got the batch" in caught.value.__notes__[0]

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     tuning = functools.partial(nnx.eval_shape, in_bfloat16), next_token, text
     jobs = {
         "mlp": (lambda: workloads.mlp(784, 256), workloads.loss_fn, images(784), {}),
-        "cnn": (workloads.Cnn, workloads.loss_fn, images(28, 28, 1), {}),
+        "cnn": (workloads.WORKLOADS["strided"].model, workloads.loss_fn, images(28, 28, 1), {}),
         "language model": (*tuning, {"trainable": nnx.PathContains("attention")}),
     }
     if mesh.size == 8:

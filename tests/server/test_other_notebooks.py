@@ -105,6 +105,7 @@ CELLS = [
     "seen = calm.examples(nbtrain.Arrays(values, 2)); seen",
     "seen, print('on', 'we go'); trainer = make(name='live')\n"
     "run = trainer.fit(data, steps=10**6, **slowly)",
+    "print('it', 'has', run.status)",
 ]
 
 
@@ -116,6 +117,7 @@ def test_in_marimo_all_draws_and_a_fit_is_live_and_stops(page, marimo):
     wait_for_movement(live)
     assert_true_numbers(page, live)
     live.get_by_role("button", name="Stop", exact=True).click()
+    expect(cells.nth(7)).to_contain_text("it has stopped")
     expect(live.locator(".status")).to_have_text("■ stopped")
     run = nbtrain.Run(marimo.root / "runs/live")
     assert (run.status, run.step) == ("stopped", shown_step(live))

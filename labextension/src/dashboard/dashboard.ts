@@ -232,7 +232,7 @@ export class Dashboard {
       charts.update(snapshot, shown);
     }
     this.renderCursor();
-    const sections = snapshot.runs.slice(-24).flatMap((one) => settings(one, snapshot.compare));
+    const sections = settings(snapshot);
     if (sections.map((one) => one.textContent).join("") !== this.settings.textContent) {
       this.settings.replaceChildren(...sections);
     }
@@ -258,21 +258,36 @@ function mayChange(before: RunView, now: RunView, step: number): boolean {
   return before.version !== now.version && (before.step <= step || now.step <= before.step);
 }
 
-function settings(run: RunView, together: boolean): HTMLElement[] {
-  const groups: [string, [string, string][]][] = together
-    ? [[run.name, [...run.config, ...run.provenance]]]
-    : [
-        ["Config", [...run.config]],
-        ["Recipe", [...run.recipe]],
-        ["Provenance", [...run.provenance]],
-      ];
+/** In a comparison, what all runs share stands once. */
+function settings({ runs, compare }: Snapshot): HTMLElement[] {
+  type Pair = [string, string];
+  const own = (run: RunView): Pair[] => [...run.config, ...run.provenance];
+  const isShared = ([key, value]: Pair) =>
+    runs.every((run) => (run.config.get(key) ?? run.provenance.get(key)) === value);
+  const groups = runs.slice(-24).flatMap((run, i): [string, Pair[]][] =>
+    compare
+      ? [
+          ["All runs", i ? [] : own(run).filter(isShared)],
+          [run.name, own(run).filter((pair) => !isShared(pair))],
+        ]
+      : [
+          ["Config", [...run.config]],
+          ["Recipe", [...run.recipe]],
+          ["Provenance", [...run.provenance]],
+        ],
+  );
   const sections = groups
     .filter(([, pairs]) => pairs.length)
     .map(([title, pairs]) => {
       const items = pairs.flatMap(([key, value]) => [h("dt", key), h("dd", value)]);
       return h("section", h("h3", title), h("dl", ...items));
     });
-  const title = together ? `Code of ${run.name}` : "Code";
-  const listing = set(h("pre", run.code), { tabindex: 0 });
-  return run.code ? [...sections, h("section.code", h("h3", title), listing)] : sections;
+  const listings = runs
+    .filter((run) => run.code)
+    .slice(-24)
+    .map((run) => {
+      const title = h("h3", compare ? `Code of ${run.name}` : "Code");
+      return h("section.code", title, set(h("pre", run.code), { tabindex: 0 }));
+    });
+  return [...sections, ...listings];
 }

@@ -1,6 +1,6 @@
 /** Draws a grid as a heat map or as bars, and tells which cell lies at a point. */
 
-import { inCell, number } from "../format";
+import { inCell } from "../format";
 import type { Grid } from "./grid";
 import { ALARM, style } from "../palette";
 import type { Range } from "../snapshot";
@@ -110,8 +110,8 @@ export class Heat {
   private drawCells(rows: Edge): void {
     const { surface, box, low, high, grid } = this;
     const isNarrow = low > 0 || high < 0;
-    const digits = 2 + Math.ceil(Math.log10(Math.max(high, -low) / (high - low)));
-    const texts = (value: number) => (isNarrow ? [number(value, digits)] : inCell(value));
+    const decimals = Math.min(20, Math.max(0, 1 - Math.floor(Math.log10(high - low))));
+    const texts = (value: number) => (isNarrow ? [value.toFixed(decimals)] : inCell(value));
     const { width, height } = this.area([0, 0], [1, 1]);
     const fits = (text: string) => surface.width(text) <= width - (width > 24 ? 4 : 1);
     for (const { place, value } of this.patches) {

@@ -78,7 +78,7 @@ export class HistogramViewer {
     pictures.forEach((picture, i) => {
       const column = { left: x(i), width: Math.max(1, x(i + 1) - x(i)) };
       each(picture, this.range, (top, height, share) =>
-        surface.shade({ ...column, top, height }, share, [0, 1]),
+        surface.shade({ ...column, top, height }, isBeyond(picture) ? share / 50 : share, [0, 1]),
       );
       if (isBeyond(picture)) surface.fill({ ...column, top: box.top - 5, height: 4 }, ALARM);
       if (picture.step === chosen.step) surface.outline({ ...box, ...column }, 0.7);

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 
+from nbtrain.engine import disk_cache
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.data.feed import Feed, GiveUp
 from nbtrain.engine.data.spec import BatchSlice, BatchSpec, take_rows
@@ -93,4 +93,4 @@ def _dealer(replicated: Any, rows: Any, shapes: tuple[tuple[int, ...], ...]) -> 
     def deal(pool: list[Any], tables: list[Any]) -> list[list[Any]]:
         return [take_rows(pool, table, shapes) for table in tables]
 
-    return jax.jit(deal, in_shardings=(replicated, rows), out_shardings=rows)
+    return disk_cache.jit(deal, in_shardings=(replicated, rows), out_shardings=rows)

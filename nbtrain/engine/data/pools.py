@@ -36,8 +36,9 @@ class Pool:
             return self._arrays[mesh.jax_mesh]
 
     def _make_room(self, mesh: MeshConfig) -> None:
-        pools = [*_placed, self]
-        sizes = [one._whole.device_bytes(mesh) * len(one._arrays) for one in pools]
+        pools, devices = [*_placed, self], set(mesh.jax_mesh.devices.flat)
+        copies = (sum(not devices.isdisjoint(x.devices.flat) for x in one._arrays) for one in pools)
+        sizes = [one._whole.device_bytes(mesh) * n for one, n in zip(pools, copies, strict=True)]
         missing = sum(sizes) + self._whole.device_bytes(mesh) - mesh.room_for_data()
         for pool, size in zip(pools, sizes, strict=True):
             if missing > 0:

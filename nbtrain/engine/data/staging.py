@@ -4,10 +4,10 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nbtrain.engine import disk_cache
 from nbtrain.engine.data.batches import Columns
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.mesh import MeshConfig, no_context_mesh, put
@@ -137,7 +137,7 @@ def _lengthener(capacity: int, shardings: tuple[Any, ...]) -> Any:
     def lengthen(stack: list[Any]) -> list[Any]:
         return [jnp.pad(x, [(0, capacity - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in stack]
 
-    return jax.jit(lengthen, out_shardings=list(shardings))
+    return disk_cache.jit(lengthen, out_shardings=list(shardings))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

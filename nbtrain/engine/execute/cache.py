@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from nbtrain.engine import disk_cache
 from nbtrain.engine.mesh import put
 
 KEPT_PROGRAMS = 64
@@ -19,7 +20,8 @@ KEPT_PROGRAMS = 64
 class Executable:
     """A program that is compiled, or being compiled on another thread, or not yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep: bool) -> None:
+        self._keeping = disk_cache.keeping if keep else contextlib.nullcontext
         self._job: Future[jax.stages.Compiled] | None = None
         self.digest = ""  # of its fingerprint, once somebody has needed that
 
@@ -29,7 +31,7 @@ class Executable:
         return job is not None and not job.cancelled() and not (job.done() and job.exception())
 
     def begin(self, lowered: jax.stages.Lowered, worker: Executor) -> None:
-        self._job = worker.submit(lowered.compile)
+        self._job = worker.submit(self._compile, lowered)
 
     def compiled(self, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
         """Wait for the program. A compilation that failed elsewhere is redone, for its error."""
@@ -38,9 +40,13 @@ class Executable:
                 self._job.exception()
         if self._job is None or not self.has_begun:
             job: Future[jax.stages.Compiled] = Future()
-            job.set_result(lower().compile())
+            job.set_result(self._compile(lower()))
             self._job = job
         return self._job.result()
+
+    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        with self._keeping():
+            return lowered.compile()
 
 
 @dataclass(eq=False)
@@ -60,7 +66,7 @@ _recent: OrderedDict[Executable, None] = OrderedDict()
 def find(key: Hashable, *, keep: bool) -> Executable:
     """The key's program. Without `keep`, as for one with user data, it lasts only while held."""
     with _lock:
-        executable = _alive.setdefault(key, Executable())
+        executable = _alive.setdefault(key, Executable(keep=keep))
         if keep:
             _recent[executable] = None
             _recent.move_to_end(executable)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nbtrain.engine import digests
+from nbtrain.engine.cpu.rewriting import is_slow_in_a_loop, rewritten
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute import cache, flops
 from nbtrain.engine.mesh import MeshConfig, is_split
@@ -25,7 +26,6 @@ from nbtrain.engine.step.constants import Constants
 from nbtrain.engine.step.fingerprint import Fingerprint
 from nbtrain.engine.step.forward import Forward
 from nbtrain.engine.step.metrics import Mean, Measures, Tensor
-from nbtrain.engine.step.products import flattened
 from nbtrain.engine.step.steps import Step
 from nbtrain.engine.step.tracing import trace
 
@@ -69,8 +69,7 @@ class ChunkProgram:
                 own.forward, graph, graph.structs, given.of_a_part(given.batch, 0)
             )
             self.rows = own.rows(spec.rows, lambda: alone().traced.result, mesh)
-            traced = trace(functools.partial(own, graph, self.rows), graph.structs, given)
-            self.step = flattened(traced, mesh)
+            self.step = trace(functools.partial(own, graph, self.rows), graph.structs, given)
         self.forward = next(iter(forwards.values()), None)  # of the first microbatch, in training
         self._constants = Constants(self.step, training=step.training)
         self._fingerprint = Fingerprint(self.step.jaxpr, self._constants)
@@ -93,7 +92,7 @@ class ChunkProgram:
         self._scaled = [(i, m.scale) for i, m in enumerate(self.means.values()) if m.scale != 1]
         self.names = {name: bool(mean.total.shape) for name, mean in self.means.items()}
         self._dtype = np.result_type(np.float32, *(m.total.dtype for m in self.means.values()))
-        self.stepwise = self.step.is_slow_in_a_loop(mesh.platform) or self._would_hold_the_host()
+        self.stepwise = is_slow_in_a_loop(self.step.jaxpr, mesh) or self._would_hold_the_host()
         each = [one.x for one in self.tensors.values() if one.reduce == "each"]
         step_bytes = 8 * len(self.means) + sum(math.prod(x.shape) * x.dtype.itemsize for x in each)
         roomy = max(1, _MAX_OUTPUT_BYTES // max(1, step_bytes))
@@ -235,6 +234,7 @@ class ChunkProgram:
         (constants, key, lr_scale), (stack, pool) = fixed, data
         start, count, first_step, first_index = where
         step = self._constants.step_with(constants)
+        step = dataclasses.replace(step, jaxpr=rewritten(step.jaxpr, mesh))
 
         def body(i: Any, carry: Any) -> Any:
             written, table, tensors = carry

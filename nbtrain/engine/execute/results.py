@@ -72,6 +72,13 @@ class Readout:
     def per_step(self) -> dict[str, np.ndarray]:
         return dict(zip(self.names, _ratio(self.pooled).astype(self.dtype), strict=True))
 
+    def weightless(self) -> dict[str, np.ndarray]:
+        """For each metric that has steps whose weights are all zero, which those are."""
+        empty = self.pooled[1] == 0
+        return (
+            {k: x for k, x in zip(self.names, empty, strict=True) if x.any()} if empty.any() else {}
+        )
+
     def per_step_and_replica(self) -> dict[str, np.ndarray]:
         values = _ratio(self.by_replica).transpose(0, 2, 1)
         return self._local(values.astype(self.dtype, order="C"))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nbtrain.engine import hosts
+from nbtrain.engine import disk_cache, hosts
 from nbtrain.engine.mesh import fetched, no_context_mesh
 from nbtrain.engine.models.adapter import short
 from nbtrain.engine.state import TrainState
@@ -48,12 +48,12 @@ def dispatch_histograms(state: TrainState) -> Callable[[], dict[str, np.ndarray]
     return read
 
 
-@jax.jit
+@disk_cache.jit
 def _all_finite(weights: list[Any]) -> list[Any]:
     return [jnp.isfinite(leaf).all() for leaf in weights]
 
 
-@jax.jit
+@disk_cache.jit
 def _histograms(weights: list[Any]) -> list[Any]:
     def one(leaf: jax.Array) -> Any:
         x = jnp.real(leaf).astype(jnp.float32)

@@ -84,7 +84,20 @@ class UserFunction:
         }
         self._check(with_batch := not isinstance(given.batch, NoBatch))
         batch = [as_given(given.batch, given.fixed.columns)] * with_batch
-        return self.fn(model, *batch, **{name: extras[name]() for name in self._asked(with_batch)})
+        asked = {name: extras[name]() for name in self._asked(with_batch)}
+        try:
+            return self.fn(model, *batch, **asked)
+        except Exception as error:
+            if (
+                with_batch
+                and (second := [*self._signature.parameters][1:2])
+                and second[0] in _EXTRAS
+            ):
+                error.add_note(
+                    f"nbtrain: there is data, so in {self} its parameter {second[0]} has got the "
+                    "batch. Leave the data out, or add a parameter for the batch."
+                )
+            raise
 
     def __str__(self) -> str:
         return f"{self.role}({', '.join(self._signature.parameters)})"

@@ -12,13 +12,15 @@ from nbtrain.engine.step.metrics import as_stored
 
 def is_sound(losses: Iterable[Any], leaves: Sequence[Any], changes: Changes) -> jax.Array:
     """Whether the step is finite. A value that was not before, such as a minimum, may stay so."""
-    sound = jnp.bool_(True)
-    for loss in losses:
-        sound &= jnp.isfinite(loss).all()
+    checks = [jnp.isfinite(loss) for loss in losses]
     for i, new in changes.items():
         if jnp.issubdtype(new.dtype, jnp.inexact):
-            sound &= (jnp.isfinite(as_stored(new)) | ~jnp.isfinite(leaves[i])).all()
-    return sound
+            checks.append(jnp.isfinite(as_stored(new)) | ~jnp.isfinite(leaves[i]))
+    # A reduction is a small step's dearest part, and on a CPU one of floats is the fastest.
+    by_shape: dict[tuple[int, ...], Any] = {}
+    for check in checks:
+        by_shape[check.shape] = by_shape.get(check.shape, True) & check
+    return jnp.asarray(sum(jnp.where(x, 0.0, 1.0).sum() for x in by_shape.values()) == 0)
 
 
 def only_if(sound: Any, leaves: Sequence[Any], changes: Changes, always: Container[int]) -> Changes:

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nbtrain.engine.cpu.rewriting import is_slow_in_a_loop
 from nbtrain.engine.models.adapter import replaced
 from nbtrain.engine.step.metrics import Mean, Measures, Rows, Tensor, divide, loss_of
-from nbtrain.engine.step.products import flattened
 from nbtrain.engine.step.tracing import trace
 
 # (rows, leaves, batch, number) -> (changed leaves, (gradient of the loss's sum, measures))
@@ -38,7 +38,6 @@ def accumulate(
         one = jax.tree.map(lambda x: x[0], stacked)
         now = replaced(leaves, changes)
         traced = trace(functools.partial(part, part_rows), now, one, np.int32(0))
-        traced = flattened(traced, rows.mesh)
         if total is None:
             total = [
                 jnp.zeros(g.shape, jnp.promote_types(g.dtype, "float32")) for g in traced.result[0]
@@ -52,7 +51,7 @@ def accumulate(
 
         numbers = jnp.arange(first, first + count, dtype=jnp.int32)
         carry = {i: now[i] for i in traced.changes}, total
-        unroll = traced.is_slow_in_a_loop(rows.mesh.platform)
+        unroll = is_slow_in_a_loop(traced.jaxpr, rows.mesh)
         (changed, total), measures = jax.lax.scan(body, carry, (stacked, numbers), unroll=unroll)
         changes |= {i: value.astype(traced.changes[i].dtype) for i, value in changed.items()}
         groups.append((part_rows, count, measures))

@@ -58,11 +58,6 @@ class Traced:
         changes, result = jax.tree.unflatten(structure, outputs)
         return changes, result
 
-    def is_slow_in_a_loop(self, platform: str) -> bool:
-        """Whether it convolves on a CPU, many times slower in an XLA loop (jax-ml/jax#12868)."""
-        names = (eqn.primitive.name for eqn in walk(self.jaxpr))
-        return platform == "cpu" and "conv_general_dilated" in names
-
 
 def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Traced:
     """Trace the user's code as it is now."""

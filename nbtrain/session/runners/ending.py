@@ -22,6 +22,7 @@ def tell(runner: Runner, trainer_name: str | None) -> None:
     if outcome == "stopped" and (runner.options.saving.at_end or trainer_name):
         stopped += f" To go on, {advice.go_on()}"
     interrupted = status.signal == signal.SIGINT and not runner.has_raised_interrupt
+    interrupted &= environment.marimo() is None  # there an error would replace the dashboard
     if interrupted and status.error is None and environment.kernel() is not None:
         raise signals.Interrupted(f"Interrupted {stopped}")
     if outcome == "stopped" and hosts.is_first():
@@ -57,7 +58,7 @@ def tell_of_a_sweep(number: int, way_on: str) -> None:
     if number == signal.SIGINT and environment.kernel() is not None:
         raise signals.Interrupted(f"The sweep was interrupted. {way_on}")
     notice(f"the sweep has stopped. {way_on}")
-    if number:
+    if number and not (number == signal.SIGINT and environment.marimo()):
         signal.raise_signal(number)
 
 

@@ -56,7 +56,7 @@ def going_on(run: Manifest) -> Way:
         return Way()
     if run.status == "diverged":
         return replace(asking_why(run, ""), later="")
-    lead = "To go on, fix the cause, and" if run.status == "failed" else "To go on,"
+    lead = "Fix the cause. Then" if run.status == "failed" else "To go on,"
     fit = f"fit with {budget(progress.total_epochs, progress.total_steps)}"
     start = "" if progress.checkpoint else " It has no checkpoint, so that starts from step 0."
     if trainer and run.status != "crashed":

@@ -25,12 +25,12 @@ img[src^="data:image/png"] { image-rendering: pixelated }
 th, td:first-child { overflow-wrap: anywhere; min-width: 5em }
 @page { margin: 14mm }
 @media print {
-  :root { color-scheme: light }
+  :root { color-scheme: light; print-color-adjust: exact }
   .nbtrain-static { display: block !important }
   .nbtrain-live { display: none }
   body { margin: 0; padding: 0; font-size: 11px; orphans: 1; widows: 1 }
   .nbtrain-figure { width: 49% !important }
-  .nbtrain-wide td { overflow-wrap: anywhere; min-width: 4em }
+  .nbtrain-wide td[style*=left] { overflow-wrap: anywhere; min-width: 4em }
   tr, .nbtrain-figure, .nbtrain-wide { break-inside: avoid }
 }
 """

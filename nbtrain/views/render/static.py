@@ -185,7 +185,7 @@ def _logged_table(lines: list[list[Any]]) -> str:
         for row in lines[: 1 + _TABLE_ROWS]
     ]
     blocks = ([[row[i] for i in own] for row in shown] for own in _blocks(len(lines[0])))
-    body = "".join(markup.table(block, _COLUMNS) for block in blocks) if lines[0] else ""
+    body = "".join(markup.table(block, 0) for block in blocks) if lines[0] else ""
     return body + _more(len(lines) - len(shown), "rows")
 
 

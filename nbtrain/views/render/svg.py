@@ -57,8 +57,8 @@ def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
     for colour, steps, values, *_ in (one for one in curves if one.is_member):
         finite, stroke = np.isfinite(values), colour_of(colour)
         xs, ys = x(steps[finite]), heights(values[finite])
-        coarse = _line(xs // _MEMBER_GRAIN * _MEMBER_GRAIN, ys, stroke)
-        parts += [f'<g opacity=".2">{coarse}</g>', *_exit(xs, ys, stroke)]
+        coarse = _line(xs // _MEMBER_GRAIN * _MEMBER_GRAIN if len(xs) > 80 else xs, ys, stroke)
+        parts += [f'<g opacity=".2">{coarse}</g>', *_exit(xs, ys, values[finite], stroke)]
     for colour, steps, values, spread, *_ in (one for one in curves if not one.is_member):
         finite, stroke = np.isfinite(values), colour_of(colour)
         if spread is not None and (known := finite & np.isfinite(spread)).any():
@@ -68,16 +68,19 @@ def chart(curves: list[Curve], changes: list[tuple[int, int | None]]) -> str:
             path = " ".join(f"{a:.0f} {b:.0f}" for a, b in corners)
             parts.append(f'<path d="M{path}z" fill="{stroke}" opacity=".15"/>')
         parts.append(_line(x(steps[finite]), ys := heights(values[finite]), stroke))
-        parts += _exit(x(steps[finite]), ys, stroke)
+        parts += _exit(x(steps[finite]), ys, values[finite], stroke)
         broken = np.unique(x(steps[~finite]).astype(int) // 4 * 4)
         crosses = "".join(f"M{at - 3} {_TOP - 3}l6 6m0-6l-6 6" for at in broken)
         parts += [f'<path d="{crosses}" stroke="{ALARM}" stroke-width="1.5"/>'] * bool(crosses)
     return uri(parts, WIDTH, HEIGHT)
 
 
-def _exit(xs: np.ndarray, ys: np.ndarray, fill: str) -> list[str]:
-    """A triangle where a line first leaves the axis."""
-    return [f'<path d="M{at:.0f} 1l4 7h-8z" fill="{fill}"/>' for at in xs[np.less(ys, 0)][:1]]
+def _exit(xs: np.ndarray, ys: np.ndarray, values: np.ndarray, fill: str) -> list[str]:
+    """A triangle where a line first leaves the axis, and how high it goes."""
+    for at in xs[np.less(ys, 0)][:1]:
+        peak = text(at - 6, 9, f"to {values.max():.3g}", f'text-anchor="end" fill="{fill}"')
+        return [f'<path d="M{at:.0f} 1l4 7h-8z" fill="{fill}"/>', peak]
+    return []
 
 
 def _span(curves: list[Curve]) -> np.ndarray:

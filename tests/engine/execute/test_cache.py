@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import weakref
 
 import jax
@@ -12,11 +13,12 @@ import pytest
 from flax import nnx
 
 import nbtrain
+from nbtrain.engine import disk_cache
 from nbtrain.engine.execute import cache
 from nbtrain.fit import schedule
 from tests import jobs
 from tests.fit.test_loop import chunk_programs
-from tests.support import output_of, script
+from tests.support import flip_a_bit, output_of, script
 
 
 def cosine(x):
@@ -181,6 +183,66 @@ def test_a_new_process_finds_the_programs_in_jaxs_persistent_cache():
     )
     assert first[1] > 4
     assert second == [sum(first), 0]
+
+
+SECOND_PROCESS = f"""
+    import json, jax, numpy as np, warnings
+    from nbtrain.engine import digests
+    from {__name__} import jobs, nbtrain
+
+    model, compiled = jobs.Net(), []
+    jax.monitoring.register_event_listener(lambda name, **_: compiled.append(name.split("/")[-1]))
+    warnings.simplefilter("error", UserWarning)
+    trainer = nbtrain.Trainer(model, jobs.sgd(), jobs.classify, mesh=jobs.mesh(1))
+    trainer.fit(nbtrain.Arrays(jobs.rows(32), 16, shuffle=True), epochs=2, save_every=False)
+    counts = [compiled.count(name) for name in ("compile_requests_use_cache", "cache_hits")]
+    jax.jit(lambda x: x * 7)(np.ones(3))
+    mine = compiled.count("cache_misses") - (counts[0] - counts[1])
+    print(json.dumps([*counts, mine, digests.of_arrays(jobs.arrays_of(model))]))
+"""
+
+
+def in_a_new_process(home, **env):
+    """How many programs it needed and found, how many of the user's it kept, and its weights."""
+    env = {"XDG_CACHE_HOME": str(home), "JAX_NUM_CPU_DEVICES": "1"} | env
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS":
+            patch.delenv(name, raising=False)
+        (line,) = output_of(script(SECOND_PROCESS, env=env)).splitlines()
+    return json.loads(line)
+
+
+def test_a_second_process_compiles_nothing_and_has_the_same_bits(tmp_path):
+    needed, _, users, weights = in_a_new_process(tmp_path)
+    assert needed > 2 and users == 0
+    assert in_a_new_process(tmp_path) == [needed, needed, 0, weights]
+    assert (tmp_path / "nbtrain/programs").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.slow
+def test_damage_or_no_home_only_costs_a_compilation_and_the_user_decides(tmp_path):
+    needed, _, _, weights = in_a_new_process(tmp_path)
+    for entry in (tmp_path / "nbtrain/programs").iterdir():
+        flip_a_bit(entry)
+    assert in_a_new_process(tmp_path) == [needed, 0, 0, weights]
+    assert in_a_new_process(tmp_path)[1] == needed
+    (tmp_path / "file").touch()
+    assert in_a_new_process(tmp_path / "file")[1::2] == [0, weights]
+    for env in {"NBTRAIN_CACHE": "0"}, {"JAX_COMPILATION_CACHE_DIR": "mine"}:
+        in_a_new_process(tmp_path / "unused", **env)
+    assert not (tmp_path / "unused").exists()
+
+
+def test_the_disk_keeps_the_programs_that_were_used_last(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 350)
+    monkeypatch.setattr(disk_cache, "_WRITES_PER_TRIM", 0)
+    store = disk_cache.Store(tmp_path, "one")
+    for age, key in enumerate("abc"):
+        store.put(key, key.encode() * 100)
+        os.utime(tmp_path / f"{key}-one", (age, age))
+    assert store.get("a") == b"a" * 100 and disk_cache.Store(tmp_path, "other").get("a") is None
+    store.put("d", b"d" * 100)
+    assert [key for key in "abcd" if store.get(key)] == ["a", "c", "d"]
 
 
 def test_auto_learns_the_speed_of_each_program(monkeypatch):

@@ -64,7 +64,8 @@ def test_convolutions(seed):
         )
 
     text = compare(convolve, x.transpose(orders[0]), kernel.transpose(orders[1]))
-    assert ("faster" in text) == (groups == 1)
+    assert ("faster" in text) == ("conv_general" not in text)
+    assert "faster" not in text if groups > 1 else ("faster" in text or rank == 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -180,7 +180,10 @@ def test_weighted_values_of_any_shape_are_a_weighted_mean(devices, accumulate):
 def test_a_metric_without_weight_has_no_value_at_that_step():
     def update(state, step):
         ended = jnp.arange(2) == step % 4
-        return state + 1, {"loss": state, "return": nbtrain.Weighted(jnp.ones(2) * step, ended)}
+        return state + 1, {
+            "loss": state + jnp.zeros(2),
+            "return": nbtrain.Weighted(jnp.ones(2) * step, ended),
+        }
 
     trainer = nbtrain.Trainer.from_step(jnp.zeros(()), update, mesh=jobs.mesh(2))
     run = trainer.fit(steps=8, steps_per_chunk=3)

@@ -1,5 +1,5 @@
 """Convolutions as matrix products. XLA's own are many times slower inside a loop
-(jax-ml/jax#12868), and for few channels outside of one too.
+(jax-ml/jax#12868), and outside of one each step pays for its dispatch and for fresh memory.
 
 JAX writes both gradients as convolutions, so there are three forms, by what is small.
 """
@@ -18,7 +18,9 @@ from jax import lax
 from nbtrain.engine.cpu import windows
 from nbtrain.engine.cpu.windows import Sizes
 
-_MAX_BYTES = 2**27  # of the patches, which take the kernel's area times the input's memory
+# Of the matrix in between, which takes the kernel's area times the memory of an input or an output.
+# Past this, XLA's own form outside of a loop is as fast. Under JAX 0.10, that is later.
+_MAX_BYTES = 2**24 if jax.__version_info__[:2] == (0, 10) else 2**22
 
 
 class _Convolution(NamedTuple):
@@ -95,13 +97,11 @@ def faster(eqn: Any) -> Callable[..., jax.Array] | None:
         params["precision"],
     )
     area, positions = math.prod(window), math.prod(counts)
-    cells = {own.by_patches: batch * positions * area * depth} if area <= positions else {}
-    if area > positions:
-        cells[own.by_outputs] = batch * positions * area * depth
-    elif set(own.strides) == {1}:
-        cells[own.by_spreading] = batch * math.prod(size) * area * features
+    cells = {own.by_patches if area <= positions else own.by_outputs: positions * depth}
+    if area <= positions and set(own.strides) == {1}:
+        cells[own.by_spreading] = math.prod(size) * features
     form = min(cells, key=cells.__getitem__)
-    is_large = cells[form] * avals[0].dtype.itemsize > _MAX_BYTES
+    is_large = batch * area * cells[form] * avals[0].dtype.itemsize > _MAX_BYTES
     if is_large or not size or min(area, positions) > windows.MAX_PLACES:
         return None
 

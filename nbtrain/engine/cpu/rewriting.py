@@ -3,6 +3,7 @@
 This comes after differentiation and just before lowering, so all else sees the user's operations.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ from nbtrain.engine.cpu import convolutions, pooling, products
 from nbtrain.engine.mesh import MeshConfig
 
 _CONVOLUTION = "conv_general_dilated"
-_FORMS: dict[str, Callable[[Any], Any]] = {
+_Forms = dict[str, Callable[[Any], Any]]
+_FORMS: _Forms = {
     _CONVOLUTION: convolutions.faster,
     "select_and_scatter_add": pooling.faster_gradient,
     "dot_general": products.faster,
@@ -30,15 +32,17 @@ mlir.register_lowering(
 
 
 def rewritten(jaxpr: Any, mesh: MeshConfig) -> Any:
-    """The jaxpr, open or closed. For another backend, or with nothing to gain, it is the same."""
+    """The closed jaxpr. For another backend, or with nothing to gain, it is the same. Convolutions
+    gain by letting the step into a loop, so either all are rewritten, or none."""
     if mesh.platform != "cpu":
         return jaxpr
-    inner = getattr(jaxpr, "jaxpr", jaxpr)
-    eqns = [_equation(eqn, mesh) for eqn in inner.eqns]
-    if all(new is old for new, old in zip(eqns, inner.eqns, strict=True)):
-        return jaxpr
-    new = inner.replace(eqns=eqns)
-    return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
+    forms = dict(_FORMS)
+    if mesh.jax_mesh.size > 1:  # joining a product's axes could move rows
+        del forms["dot_general"]
+    if not _convolves(new := _inside(jaxpr, forms)):
+        return new
+    del forms[_CONVOLUTION]
+    return _inside(jaxpr, forms)
 
 
 def is_slow_in_a_loop(jaxpr: Any, mesh: MeshConfig) -> bool:
@@ -53,23 +57,27 @@ def _convolves(value: Any) -> bool:
     return any(x.primitive.name == _CONVOLUTION or _convolves((*x.params.values(),)) for x in eqns)
 
 
-def _equation(eqn: Any, mesh: MeshConfig) -> Any:
+def _inside(value: Any, forms: _Forms) -> Any:
+    """A jaxpr, open or closed, or any parameter of an equation. If nothing changes, the same."""
+    if type(value) is tuple:
+        new = tuple(_inside(one, forms) for one in value)
+        return value if all(map(operator.is_, new, value)) else new
+    if not hasattr(value, "eqns"):
+        return value
+    inner = getattr(value, "jaxpr", value)
+    eqns = [_equation(eqn, forms) for eqn in inner.eqns]
+    if all(map(operator.is_, eqns, inner.eqns)):
+        return value
+    changed = inner.replace(eqns=eqns)
+    return changed if inner is value else value.replace(jaxpr=changed)
+
+
+def _equation(eqn: Any, forms: _Forms) -> Any:
     name = eqn.primitive.name
-    if name in _FORMS:
-        # Between several devices, joining a product's axes could move rows.
-        is_safe = _is_plain(eqn) and (name != "dot_general" or mesh.jax_mesh.size == 1)
-        if not is_safe or (form := _FORMS[name](eqn)) is None:
-            return eqn
+    if name in forms and _is_plain(eqn) and (form := forms[name](eqn)) is not None:
         return eqn.replace(primitive=_stand_in, params={"form": form, "aval": eqn.outvars[0].aval})
-    params = {key: _inside(x, mesh) for key, x in eqn.params.items() if name not in _OPAQUE}
+    params = {key: _inside(x, forms) for key, x in eqn.params.items() if name not in _OPAQUE}
     return eqn if all(x is eqn.params[k] for k, x in params.items()) else eqn.replace(params=params)
-
-
-def _inside(value: Any, mesh: MeshConfig) -> Any:
-    if type(value) is tuple and value and all(hasattr(one, "eqns") for one in value):
-        new = tuple(rewritten(one, mesh) for one in value)
-        return value if all(a is b for a, b in zip(new, value, strict=True)) else new
-    return rewritten(value, mesh) if hasattr(value, "eqns") else value
 
 
 def _is_plain(eqn: Any) -> bool:

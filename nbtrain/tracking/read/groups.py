@@ -50,7 +50,11 @@ def in_brief(manifests: Sequence[Manifest]) -> list[str]:
         said = [f"{key.removeprefix(PREFIX)}={short(own[key])}" for key in keys if key in own]
         return " ".join(said[:_BRIEF_SETTINGS] + ["…"] * (len(said) > _BRIEF_SETTINGS))
 
-    keys = differing(configs := settings(manifests))
+    configs = [
+        own | ({} if (scale := one.progress.lr_scale) == 1 else {"lr_scale": scale})
+        for own, one in zip(settings(manifests), manifests, strict=True)
+    ]
+    keys = differing(configs)
     keys.sort(key=lambda key: len({repr(one[key]) for one in configs if key in one}) == 1)
     return list(map(line, configs))
 

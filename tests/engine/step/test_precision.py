@@ -41,7 +41,8 @@ def make(dtype, kind="nnx", devices=1, rate=1e-3, **options):
 
 
 class PlainLoop:
-    def __init__(self, dtype, parts=1):
+    def __init__(self, dtype, parts=1, replicas=1):
+        self.replicas = replicas  # each splits its own rows into the parts
         self.dtype, self.parts, self.rate, self.trace = dtype, parts, 1e-3, 0
         self.average = self.master = np.asarray(jnp.asarray(FIRST, dtype), np.float32)
         self.scale, self.streak, self.overflows = 2.0**15 if dtype == jnp.float16 else 1.0, 0, []
@@ -54,7 +55,8 @@ class PlainLoop:
     def _step(self, step, batch):
         w = self.master.astype(self.dtype).astype(np.float32)
         each = 2 * batch["x"] * (batch["x"] * w - batch["y"]) * self.scale
-        sums = [each.mean(0)] if self.parts == 1 else each.reshape(self.parts, -1, 8).sum(1)
+        by_part = each.reshape(self.replicas, self.parts, -1, 8).sum((0, 2))
+        sums = [each.mean(0)] if self.parts == 1 else by_part
         with np.errstate(all="ignore"):
             grads = np.sum([x.astype(self.dtype).astype(np.float32) for x in sums], 0) / self.scale
         if not np.isfinite(grads).all():
@@ -90,7 +92,10 @@ def test_all_three_equal_a_plain_loop(dtype, kind, devices, options, monkeypatch
         assert weight(trainer.model).tolist() == stored(trainer)[0].astype(dtype).tolist()
 
     monkeypatch.setattr(precision, "GROWTH_STEPS", 4)
-    plain, guard = PlainLoop(dtype, options.get("accumulate", 1)), ["non-finite"] * (devices > 1)
+    plain, guard = (
+        PlainLoop(dtype, options.get("accumulate", 1), devices),
+        ["non-finite"] * (devices > 1),
+    )
     make(dtype, kind, devices, **options).fit(DATA, steps=9, skip=[8, *guard])
     plain.run(range(1, 10), skip=[8])
     trainer = make(dtype, kind, devices, **options)
@@ -107,7 +112,7 @@ def test_all_three_equal_a_plain_loop(dtype, kind, devices, options, monkeypatch
     agree()
     listed = run.changes().query("value == 'overflow'")["step"].tolist()
     assert run.status == "finished" and bool(listed) == (dtype == jnp.float16)
-    assert listed == plain.overflows or (devices > 1 and options.get("accumulate"))
+    assert listed == plain.overflows
     assert trainer.fork(15).fit().history().equals(run.history())
 
 

@@ -93,3 +93,18 @@ def test_they_are_found_inside_other_functions_and_only_for_a_cpu(monkeypatch):
     assert "conv_general_dilated" not in compare(network, *inputs)
     (mesh := MeshConfig(jobs.mesh(1), False)).platform = "tpu"
     assert rewritten(own := jax.make_jaxpr(network)(*inputs), mesh) is own
+
+
+def test_a_folded_key_has_the_same_bits():
+    def fold(words, data):
+        key = jax.random.fold_in(jax.random.wrap_key_data(words), data)
+        return jax.random.key_data(jax.random.fold_in(key, 7))
+
+    cases = np.random.default_rng(0).integers(2**32, size=(50, 3), dtype=np.uint32)
+    new = rewritten(
+        jax.make_jaxpr(fold)(cases[0, :2], cases[0, 2]), MeshConfig(jobs.mesh(1), False)
+    )
+    faster = jax.jit(functools.partial(jax.core.eval_jaxpr, new.jaxpr, new.consts))
+    assert "random_fold_in" not in str(new)
+    for case in cases:
+        np.testing.assert_array_equal(faster(case[:2], case[2])[0], fold(case[:2], case[2]))

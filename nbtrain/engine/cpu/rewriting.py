@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
 
-from nbtrain.engine.cpu import convolutions, pooling, products
+from nbtrain.engine.cpu import convolutions, keys, pooling, products
 from nbtrain.engine.mesh import MeshConfig
 
 _CONVOLUTION = "conv_general_dilated"
@@ -19,6 +19,7 @@ _Forms = dict[str, Callable[[Any], Any]]
 _FORMS: _Forms = {
     _CONVOLUTION: convolutions.faster,
     "select_and_scatter_add": pooling.faster_gradient,
+    "random_fold_in": keys.faster,
     "dot_general": products.faster,
     **dict.fromkeys(pooling.REDUCTIONS, pooling.faster),
 }
@@ -81,7 +82,8 @@ def _equation(eqn: Any, forms: _Forms) -> Any:
 
 
 def _is_plain(eqn: Any) -> bool:
-    """Whether no array is empty, and all are of one type that is wide enough for partial sums."""
+    """Whether no array is empty, and all floats are of one type, wide enough for partial sums."""
     avals = [one.aval for one in (*eqn.invars, *eqn.outvars)]
-    is_wide = {one.dtype for one in avals} in ({np.dtype("float32")}, {np.dtype("float64")})
+    floats = {one.dtype for one in avals} if eqn.primitive.name != "random_fold_in" else None
+    is_wide = floats in (None, {np.dtype("float32")}, {np.dtype("float64")})
     return is_wide and all(one.size for one in avals)

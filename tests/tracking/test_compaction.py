@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import nbtrain
+from nbtrain.tracking.format import records
 from nbtrain.tracking.storage.folder import Folder
 from nbtrain.tracking.write import (
     compaction,
@@ -254,6 +255,29 @@ def test_a_follower_goes_on_through_compactions(eager):
     follower.update()
     assert follower.downsampled is first and first.histories["eye"].count == 60
     assert first.rows["scalar", "a"].all.values.tolist() == [*range(1, 61)]
+
+
+def test_a_query_outlasts_the_merge_of_more_files_than_it_holds_open(monkeypatch):
+    monkeypatch.setattr(segments, "FULL_RECORDS", 1)
+    monkeypatch.setattr(segments, "_LEAST_WRITES", 1)
+    monkeypatch.setattr(compaction.Compactor, "start", lambda self: None)  # it lags behind
+    run = nbtrain.track()
+    for step in range(1, 101):
+        run.log({"a": step, "b": -step}, step=step)
+        run._source.writer.flush()
+    assert len(names(run)) == 100
+    decode = records.decode
+
+    def merging_first(data):
+        monkeypatch.setattr(records, "decode", decode)
+        run.finish()
+        return decode(data)
+
+    reader = nbtrain.Run(run.path)
+    assert reader.status == "running"
+    monkeypatch.setattr(records, "decode", merging_first)
+    assert reader.history().values.tolist() == [[step, -step] for step in range(1, 101)]
+    assert len(names(run)) == 1
 
 
 def test_a_reader_beside_a_writer_that_compacts_all_the_time_and_is_killed():

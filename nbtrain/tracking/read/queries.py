@@ -12,16 +12,14 @@ from nbtrain.tracking.format import records
 from nbtrain.tracking.format.changes import Change
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.records import Record
-from nbtrain.tracking.read.reader import Reader
+from nbtrain.tracking.read.reader import Reader, at_once
 from nbtrain.tracking.read.spikes import SpikeFinder
 
 
+@at_once
 def history(reader: Reader, keys: Iterable[str] | None, *, strict: bool = True) -> pd.DataFrame:
-    with reader.pinned():
-        wanted = reader.keys(records.SCALAR) if keys is None else keys
-        read = {
-            k: reader.series(records.SCALAR, k) or reader.series(records.TEXT, k) for k in wanted
-        }
+    wanted = reader.keys(records.SCALAR) if keys is None else keys
+    read = {k: reader.series(records.SCALAR, k) or reader.series(records.TEXT, k) for k in wanted}
     found = []
     for key, series in read.items():
         if series is not None:

@@ -1,12 +1,13 @@
 """Reading a run's records: only the keys that are asked for, and only what is new."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,27 @@ from nbtrain.tracking.storage.folder import Folder
 _STEPPING = (records.SCALAR, *records.PICTURED)
 _LFS = b"version https://git-lfs"
 Summary = tuple[int, dict[str, Any], dict[str, int]]
+_P, _T, _R = ParamSpec("_P"), TypeVar("_T"), TypeVar("_R", bound="Reader")
+
+
+def at_once(query: Callable[Concatenate[_R, _P], _T]) -> Callable[Concatenate[_R, _P], _T]:
+    """Run a query on one state of the run. Only so many files can be pinned, so it starts again if
+    a compaction has replaced one of the others."""
+
+    @functools.wraps(query)
+    def answer(reader: _R, /, *args: _P.args, **options: _P.kwargs) -> _T:
+        while True:
+            with reader._lock:
+                try:
+                    with reader.pinned():
+                        return query(reader, *args, **options)
+                except FileNotFoundError:
+                    index = reader._index
+                    reader.refresh()
+                    if reader._index is index:
+                        raise
+
+    return answer
 
 
 @dataclass
@@ -63,16 +85,16 @@ class Reader:
     def keys(self, kind: str) -> list[str]:
         return [key for known, key in list(self._index) if known == kind]
 
+    @at_once
     def series(self, kind: str, key: str, *, keep: bool = True) -> Record | None:
         """All of one key's numbers or text, in order. With `keep`, they are decoded only once."""
-        with self.pinned():
-            entries = self._index.get((kind, key), [])
-            done, known = self._series.get((kind, key), (0, None))
-            if parts := list(self._records(entries[done:])):
-                known = records.join(parts if known is None else [known, *parts])
-            if keep:
-                self._series[kind, key] = len(entries), known
-            return known
+        entries = self._index.get((kind, key), [])
+        done, known = self._series.get((kind, key), (0, None))
+        if parts := list(self._records(entries[done:])):
+            known = records.join(parts if known is None else [known, *parts])
+        if keep:
+            self._series[kind, key] = len(entries), known
+        return known
 
     def around(self, kind: str, key: str, first: float, last: float) -> Record | None:
         """The numbers at those steps and the next on each side, and maybe more. Nothing is kept."""
@@ -82,22 +104,22 @@ class Reader:
         found = self.series(records.NOTE, key)
         return dict(zip(found.steps.tolist(), found.values, strict=True)) if found else {}
 
+    @at_once
     def outline(self, kind: str, key: str) -> dict[int, tuple[Any, tuple[int, ...], str]]:
         """A tensor's place, shape and dtype at each of its steps."""
-        with self.pinned():
-            entries = self._index.get((kind, key), [])
-            done, known = self._outlines.get((kind, key), (0, {}))
-            for entry, record in self._load(entries[done:]):
-                dtype = "str" if kind == records.TEXT else record.values.dtype.name
-                found = entry, record.values.shape[1:], dtype
-                known |= dict.fromkeys(record.steps.tolist(), found)
-            self._outlines[kind, key] = len(entries), known
-            return known
+        entries = self._index.get((kind, key), [])
+        done, known = self._outlines.get((kind, key), (0, {}))
+        for entry, record in self._load(entries[done:]):
+            dtype = "str" if kind == records.TEXT else record.values.dtype.name
+            found = entry, record.values.shape[1:], dtype
+            known |= dict.fromkeys(record.steps.tolist(), found)
+        self._outlines[kind, key] = len(entries), known
+        return known
 
+    @at_once
     def record_at(self, kind: str, key: str, step: int) -> Record:
         """A tensor's record, with this step alone."""
-        with self.pinned():
-            (record,) = self._records([self.outline(kind, key)[step][0]])
+        (record,) = self._records([self.outline(kind, key)[step][0]])
         return record.where(np.flatnonzero(record.steps == step)[-1:])
 
     def tensor(self, kind: str, key: str, step: int) -> Any:
@@ -162,19 +184,19 @@ class Reader:
         """The new records of some kinds, which moves the cursor on. Read them `pinned`."""
         raise NotImplementedError
 
+    @at_once
     def summary(self) -> Summary:
         """The run's last step, and each metric's last value and last step."""
-        with self.pinned():
-            if self._summary is None:
-                last = {name: self._last(*name) for name in self._index if name[0] in _STEPPING}
-                found = [one for one in last.values() if one is not None]
-                numbers = [one for one in found if one.kind == records.SCALAR]
-                self._summary = (
-                    max((int(one.steps[0]) for one in found), default=0),
-                    {one.key: one.values.tolist()[0] for one in numbers},
-                    {one.key: int(one.steps[0]) for one in numbers},
-                )
-            return self._summary
+        if self._summary is None:
+            last = {name: self._last(*name) for name in self._index if name[0] in _STEPPING}
+            found = [one for one in last.values() if one is not None]
+            numbers = [one for one in found if one.kind == records.SCALAR]
+            self._summary = (
+                max((int(one.steps[0]) for one in found), default=0),
+                {one.key: one.values.tolist()[0] for one in numbers},
+                {one.key: int(one.steps[0]) for one in numbers},
+            )
+        return self._summary
 
     def _last(self, kind: str, key: str) -> Record | None:
         """The value at a key's last step. Entries that are known to end earlier are not read."""

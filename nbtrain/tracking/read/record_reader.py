@@ -14,13 +14,13 @@ from nbtrain.tracking.format import data_files, records, tfrecord
 from nbtrain.tracking.format.data_files import DataFile
 from nbtrain.tracking.format.manifest import Manifest
 from nbtrain.tracking.format.records import Record
-from nbtrain.tracking.read.reader import Cursor, Reader
+from nbtrain.tracking.read.reader import Cursor, Reader, at_once
 from nbtrain.tracking.storage.folder import Folder
 
 if TYPE_CHECKING:
     from nbtrain.tracking.format.parquet import Footer, Piece
 
-_PINNED_FILES = 64  # the newest: older ones are full, and stay
+_PINNED_FILES = 64  # the newest, since older ones are seldom merged
 _FIRST_KEYS = 32  # a view keeps all keys' values at the spikes of so many
 
 
@@ -98,16 +98,16 @@ class RecordReader(Reader):
         cursor.counts = {name: len(entries) for name, entries in self._entries.items()}
         cursor.newest_file = max((x.last for x in self._files if x.after is None), default=0)
 
+    @at_once
     def around(self, kind: str, key: str, first: float, last: float) -> Record | None:
-        with self.pinned():
-            entries = self._index.get((kind, key), [])
-            pieces = [one for one in entries if not isinstance(one, Frame)]
-            if not self._limits and all(a.last < b.first for a, b in itertools.pairwise(pieces)):
-                start = max((x.first for x in pieces if x.first < first), default=first)
-                stop = min((x.last for x in pieces if x.last > last), default=last)
-                far = {x for x in pieces if x.last < start or x.first > stop}
-                entries = [one for one in entries if one not in far]
-            return records.join(parts) if (parts := list(self._records(entries))) else None
+        entries = self._index.get((kind, key), [])
+        pieces = [one for one in entries if not isinstance(one, Frame)]
+        if not self._limits and all(a.last < b.first for a, b in itertools.pairwise(pieces)):
+            start = max((x.first for x in pieces if x.first < first), default=first)
+            stop = min((x.last for x in pieces if x.last > last), default=last)
+            far = {x for x in pieces if x.last < start or x.first > stop}
+            entries = [one for one in entries if one not in far]
+        return records.join(parts) if (parts := list(self._records(entries))) else None
 
     def check_sizes(self, written: dict[str, int]) -> None:
         for file in self._files if self._open is None else ():  # pinned, it has not looked again

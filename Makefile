@@ -7,7 +7,7 @@ CORE := tests/engine/test_jax_internals.py tests/engine/test_library_internals.p
 	tests/checkpoints/test_orbax_internals.py tests/tracking/test_private_names.py \
 	tests/engine/test_current_code.py tests/engine/test_exactness.py tests/engine/test_sharding.py \
 	tests/checkpoints/test_saving.py tests/test_formats.py tests/tracking/test_queries.py \
-	tests/engine/test_cpu_forms.py \
+	tests/engine/test_cpu_forms.py tests/engine/step/test_reuse.py \
 	tests/engine/execute/test_cache.py::test_a_second_process_compiles_nothing_and_has_the_same_bits \
 	tests/engine/models/test_nnx.py::test_bfloat16_trains_and_resumes \
 	tests/fit/test_advice.py::test_the_line_loses_no_callback \
@@ -16,6 +16,7 @@ CORE := tests/engine/test_jax_internals.py tests/engine/test_library_internals.p
 VERSIONED := tests/engine/models tests/engine/step tests/engine/execute/test_cache.py \
 	tests/engine/test_right_update.py tests/engine/test_values.py tests/fit/test_edits.py \
 	tests/fit/test_updates.py tests/replay/test_explain.py tests/recipe/test_describing.py
+VERSIONED += -m "first_case or not slow and not heavy"
 # Those whose Trainers take all the devices that there are.
 ON_ANY_MESH := tests/engine/data tests/engine/test_values.py tests/test_formats.py
 BUILT := nbtrain/views/dashboard.js nbtrain/server/ui.js nbtrain/server/labextension
@@ -69,8 +70,8 @@ test-all: test test-colab test-newest .venv/.heavy .venv-widgets7/.ready .venv-t
 	CI= .venv-colab/bin/python $(PYTEST) $(VERSIONED)
 	CI= .venv-newest/bin/python $(PYTEST) $(VERSIONED)
 
-# It starts some eighty processes, which share the bytecode.
-bench: .venv/.bench
+# Its many processes share the bytecode.
+bench: .venv/.bench .venv-newest/.ready
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks
 
 # On a GPU or a TPU: `make accelerator JAX=cuda13`, or `JAX=tpu`. Each part runs even if another fails.

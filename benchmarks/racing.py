@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import statistics
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from benchmarks.timing import figure, in_kernel, interleave, interval, ratios, seconds, table
@@ -15,6 +16,7 @@ _TRIALS = 3  # fewer let the noise pick a peer's second-best setting, which flat
 _ROUND_SECONDS = 0.4  # beside a fit's fixed cost and its first epoch
 _ROUNDS = 3  # for each one that the command line asks for
 _CONTROL = 0.03  # a row counts if the bare loop's speed beside itself is this close to 1
+_WITH_A_FIXED_COST = "nbtrain", "keras"
 _TUTORIAL_STEPS, _PINN_STEPS = 400, 250
 
 
@@ -24,7 +26,7 @@ class Row(NamedTuple):
     floor: float = 0.95  # against the bare loop
 
 
-def candidates(name: str) -> tuple[int, dict[str, dict[str, Any]]]:
+def candidates(name: str, peers: Collection[str]) -> tuple[int, dict[str, dict[str, Any]]]:
     """The steps of an epoch, and each contender's loops by their settings."""
     from benchmarks import loops
     from benchmarks.workloads import WORKLOADS
@@ -43,14 +45,14 @@ def candidates(name: str) -> tuple[int, dict[str, dict[str, Any]]]:
         "nbtrain": {"auto": loops.with_nbtrain(*job, "widget")},
         "bare": {style: loops.bare(*job, style) for style in styles},
     }
-    if work.keras_model is not None:
+    if work.keras_model is not None and "keras" in peers:
         found["keras"] = {str(size): loops.with_keras(*job, size) for size in sizes}
-    if work.torch_model is not None:
+    if work.torch_model is not None and "torch" in peers:
         found["torch"] = {"": loops.with_torch(work, job[1])}
     return -(-len(job[1]["label"]) // work.batch_size), found
 
 
-def measure(name: str, rounds: int) -> dict[str, Any]:
+def measure(name: str, rounds: int, peers: Collection[str]) -> dict[str, Any]:
     """A fit of one epoch beside a longer one tells a contender's fixed cost from its speed."""
     import jax
 
@@ -60,25 +62,25 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     cache.clear()  # no row gains from what the rows before it compiled
     jax.clear_caches()
     gc.collect()
-    loops.import_everything(True)
-    steps, found = candidates(name)
+    loops.import_everything("keras" in peers)
+    steps, found = candidates(name, peers)
     settings, cold, counted, contenders = {}, {}, {}, {}
     for peer, options in found.items():
         first = {setting: seconds(loop, 1) for setting, loop in options.items()}
-        trials = {k: [_epoch_seconds(loop) for _ in range(_TRIALS)] for k, loop in options.items()}
+        count = _TRIALS if len(options) > 1 else 1
+        trials = {k: [_epoch_seconds(loop) for _ in range(count)] for k, loop in options.items()}
         best = settings[peer] = min(trials, key=lambda setting: statistics.median(trials[setting]))
-        more = math.ceil(_ROUND_SECONDS / statistics.median(trials[best]))
-        cold[peer] = first[best]
-        for own in (peer, "control") if peer == "bare" else (peer,):
-            counted[own] = steps * more
-            contenders[own] = functools.partial(seconds, options[best], 1 + more)
-        contenders[f"{peer}, short"] = functools.partial(seconds, options[best], 1)
-    contenders["control"] = contenders.pop("control")  # as far from its twin as any peer is
+        epochs = math.ceil(_ROUND_SECONDS / statistics.median(trials[best]))
+        counted[peer] = steps * epochs
+        if peer in _WITH_A_FIXED_COST:
+            contenders[f"{peer}, short"] = functools.partial(seconds, options[best], 1)
+            cold[peer], epochs = first[best], epochs + 1
+        contenders[peer] = functools.partial(seconds, options[best], epochs)
+    counted["control"], contenders["control"] = counted["bare"], contenders["bare"]
     times = interleave(contenders, rounds)  # the short fits too, as the machine's speed drifts
-    short = {peer: statistics.median(times[f"{peer}, short"]) for peer in settings}
-    short["control"] = short["bare"]
-    speeds = {peer: [n / (x - short[peer]) for x in times[peer]] for peer, n in counted.items()}
-    compiling = {peer: cold[peer] - short[peer] for peer in settings}
+    short = {peer: statistics.median(times[f"{peer}, short"]) for peer in cold}
+    speeds = {k: [n / (x - short.get(k, 0)) for x in times[k]] for k, n in counted.items()}
+    compiling = {peer: cold[peer] - short[peer] for peer in cold}
     fixed = short["nbtrain"] - steps / statistics.median(speeds["nbtrain"])
     return {"speeds": speeds, "settings": settings, "compiling": compiling, "fixed": fixed}
 
@@ -91,12 +93,15 @@ def tutorial_speed() -> float:
     return _TUTORIAL_STEPS / min(seconds(loop, 1) for _ in range(4))
 
 
-def race(rows: dict[str, Row], rounds: int) -> tuple[str, dict[str, dict[str, list[float]]]]:
+def race(
+    rows: dict[str, Row], rounds: int, peers: Collection[str] = tuple(PEERS)
+) -> tuple[str, dict[str, dict[str, list[float]]]]:
     """A table, and each row's speeds. A row whose control fails is measured once more."""
     lines, all_speeds = [], {}
     for name, row in rows.items():
         for _ in range(2):
-            found = in_kernel("racing", "measure", name, _ROUNDS * rounds, devices=row.devices)
+            arguments = name, _ROUNDS * rounds, peers
+            found = in_kernel("racing", "measure", *arguments, devices=row.devices)
             speeds = all_speeds[name] = found["speeds"]
             control = statistics.median(ratios(speeds["control"], speeds["bare"]))
             if counts := abs(control - 1) <= _CONTROL:
@@ -107,7 +112,7 @@ def race(rows: dict[str, Row], rounds: int) -> tuple[str, dict[str, dict[str, li
             figure(ratios(speeds["nbtrain"], speeds[peer]), floors.get(peer), spread=interval)
             if peer in speeds
             else "–"
-            for peer in PEERS
+            for peer in peers
         ]
         compiling = (found["compiling"].get(peer) for peer in ("nbtrain", "keras"))
         lines.append(
@@ -120,7 +125,7 @@ def race(rows: dict[str, Row], rounds: int) -> tuple[str, dict[str, dict[str, li
                 " / ".join("–" if one is None else f"{one:.1f}" for one in compiling),
             ]
         )
-    head = ["Workload", "Steps/s", *(f"× {title}" for title in PEERS.values()), "Control"]
+    head = ["Workload", "Steps/s", *(f"× {PEERS[peer]}" for peer in peers), "Control"]
     return table([*head, "Fixed cost, ms", "Compiling, s: nbtrain / Keras"], lines), all_speeds
 
 

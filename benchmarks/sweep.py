@@ -9,7 +9,16 @@ import resource
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.timing import figure, in_kernel, interleave, ratios, seconds, side_by_side, table
+from benchmarks.timing import (
+    fewer,
+    figure,
+    in_kernel,
+    interleave,
+    ratios,
+    seconds,
+    side_by_side,
+    table,
+)
 
 _RATES, _SEEDS = (1e-3, 3e-3, 1e-2, 3e-2), 8
 _EPOCHS, _BATCH, _EVAL_BATCH = 20, 64, 256
@@ -117,7 +126,7 @@ def peak(seeds: int) -> float:
 
 
 def run(rounds: int) -> str:
-    found = in_kernel("sweep", "speed", max(2, rounds // 2))
+    found = in_kernel("sweep", "speed", fewer(rounds))
     titles = {"nbtrain": "`sweep`", "unsaved": "With `save_every=False`, as the others"}
     rows = [
         [

@@ -35,6 +35,11 @@ def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[
     return found
 
 
+def fewer(rounds: int) -> int:
+    """The rounds for a measurement that takes long."""
+    return max(2, rounds // 2)
+
+
 def side_by_side(work: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
     """For processes that are not timed."""
     with ThreadPoolExecutor(len(arguments)) as pool:
@@ -88,12 +93,10 @@ def _call(module: str, function: str, arguments: Sequence[Any]) -> str:
     )
 
 
-def in_process(module: str, function: str, *arguments: Any) -> Any:
+def in_process(module: str, function: str, *arguments: Any, python: Any = sys.executable) -> Any:
     """A function's result, from a new process in an empty folder."""
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            [sys.executable, "-c", _call(module, function, arguments)], cwd=folder, check=True
-        )
+        subprocess.run([python, "-c", _call(module, function, arguments)], cwd=folder, check=True)
         return json.loads(Path(folder, "result.json").read_text())
 
 

@@ -11,7 +11,16 @@ import resource
 import tempfile
 import time
 
-from benchmarks.timing import figure, in_kernel, in_process, interleave, ratios, seconds, table
+from benchmarks.timing import (
+    fewer,
+    figure,
+    in_kernel,
+    in_process,
+    interleave,
+    ratios,
+    seconds,
+    table,
+)
 
 
 def first_point(peer: str, name: str) -> float:
@@ -101,7 +110,7 @@ def run(rounds: int) -> str:
     rows = []
     for name, title in (("small", "the small MLP"), ("transformer", "the transformer")):
         once = functools.partial(functools.partial, in_kernel, "waiting", "first_point")
-        found = interleave({p: once(p, name) for p in ("nbtrain", "bare")}, max(2, rounds // 2))
+        found = interleave({p: once(p, name) for p in ("nbtrain", "bare")}, fewer(rounds))
         ratio = figure(ratios(*found.values()), ceiling=1.3)
         rows.append(
             [

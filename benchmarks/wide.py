@@ -13,7 +13,16 @@ from pathlib import Path
 import psutil
 
 import nbtrain
-from benchmarks.timing import figure, in_process, interleave, ratios, seconds, side_by_side, table
+from benchmarks.timing import (
+    fewer,
+    figure,
+    in_process,
+    interleave,
+    ratios,
+    seconds,
+    side_by_side,
+    table,
+)
 
 KEYS = ["loss", *(f"layer{i // 3}/{('grad', 'update', 'weight')[i % 3]}" for i in range(299))]
 STEPS = 100_000
@@ -79,7 +88,7 @@ def run(rounds: int) -> str:
         ):
             once = functools.partial(functools.partial, in_process, "wide", "measure", what)
             both = {str(steps): once(folder) for steps, folder in folders.items()}
-            found = interleave(both, max(2, rounds // 2))
+            found = interleave(both, fewer(rounds))
             small, large = ([*zip(*one, strict=True)] for one in found.values())  # type: ignore[call-overload]
             growth = figure(ratios(large[0], small[0]))
             rows.append([title, figure(small[0]), figure(large[0], ceiling=limit), growth])

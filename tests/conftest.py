@@ -19,6 +19,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_itemcollected(item):
     if "browser" in getattr(item, "fixturenames", ()):
         item.add_marker("browser")
+    if item.get_closest_marker("first_case") and any(item.callspec.indices.values()):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -42,10 +42,14 @@ def recipe(page, word):
     return run(blocks, make_model=model, loss_fn=jobs.classify, data=data, held_out=data)
 
 
+SLOW = {f"guides/{name}.md" for name in ("moving", "without-data", "fine-tuning")}
+SLOW |= {f"reference/{name}.md" for name in ("tpu", "metrics", "backfills", "changing")}
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] * (page.name == "moving.md"))
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.slow] * (name_of(page) in SLOW))
         for page in PAGES
         if examples(page)
     ],
@@ -58,6 +62,7 @@ def test_examples_run(page):
         assert [one.status for one in nbtrain.runs(name="trial")] == trials and "stopped" in trials
 
 
+@pytest.mark.slow
 def test_the_ema_recipe_averages_weights_and_batch_statistics():
     scope, weights = recipe("metrics.md", "class Pair"), nnx.Any(nnx.Param, nnx.BatchStat)
     net = jobs.Net(noisy=True)

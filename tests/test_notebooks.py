@@ -48,6 +48,7 @@ def nbval(name, code=0):
         for path in sorted(NOTEBOOKS.glob("*.ipynb"))
     ],
 )
+@pytest.mark.first_case
 def test_a_notebook_gives_its_stored_outputs(name, request):
     if name in ("fashion-mnist.ipynb", "bad-labels.ipynb"):
         request.getfixturevalue("fashion_mnist")
@@ -58,12 +59,14 @@ def test_a_notebook_gives_its_stored_outputs(name, request):
     assert " passed" in nbval(name)
 
 
+@pytest.mark.slow
 def test_a_changed_result_fails(tmp_path):
     text = (NOTEBOOKS / "track.ipynb").read_text()
     (tmp_path / "track.ipynb").write_text(text.replace("distances.min(1)", "distances.max(1)"))
     assert "1 failed" in nbval("track.ipynb", code=1)
 
 
+@pytest.mark.slow
 def test_nbconvert_gives_the_final_dashboard(page, tmp_path):
     write_notebook(tmp_path / "job.ipynb", [FIT])
     run("nbconvert", "--execute", "--to", "html", "job.ipynb")

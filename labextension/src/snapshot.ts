@@ -176,7 +176,6 @@ export interface RunView {
   asking: Way;
   stopping: string;
   code: string;
-  summary: Map<string, number>;
   clock: Band | null;
   series: Series[];
   replicas: ReplicaColumn[];

@@ -115,10 +115,10 @@ def live_state(
     # The weights go to their places first, so that neither a warm start nor the optimizer's state
     # ever lies whole on one device.
     with no_context_mesh():
-        LiveState(adapter, mesh)
+        LiveState.place(adapter, mesh)
         if warm_start is not None:
             load.warm_start(adapter, warm_start)
-            LiveState(adapter, mesh)
+            LiveState.place(adapter, mesh)
     adapter.shadows = shadows
     if optimizer is not CUSTOM_STEP:
         adapter = adapter.with_optimizer(optimizer, trainable, mesh)

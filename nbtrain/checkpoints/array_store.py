@@ -14,14 +14,18 @@ import tensorstore
 from etils import epath
 
 from nbtrain.checkpoints import orbax_internals
+from nbtrain.engine import hosts
 from nbtrain.engine.mesh import is_key, no_context_mesh, put
 
 _READ_ELEMENTS = 2**23
+_AS_NUMPY_BYTES = 4 * 2**20  # Orbax writes small arrays twice as fast if they have no sharding
 
 
 def start_writing(folder: Path, arrays: dict[str, Any]) -> list[Any]:
     """Start writing arrays by name. Returns futures that are done once they are written."""
     tree = {_key(name): x for name, x in arrays.items() if x.size}  # Orbax refuses empty arrays
+    if sum(x.nbytes for x in tree.values()) <= _AS_NUMPY_BYTES and not hosts.several():
+        tree = {key: np.array(x) for key, x in tree.items()}
     return orbax_internals.start_writing(folder, tree)
 
 

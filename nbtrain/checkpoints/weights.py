@@ -120,8 +120,9 @@ def _like(leaf: Any, array: Any, name: str) -> Any:
     dtype = jnp.result_type(leaf)
     if jnp.issubdtype(array.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
         dtype = array.dtype  # a counter that began as 0, and has been added floats to
-    if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype.itemsize > dtype.itemsize:
-        check_range(name, hosts.to_numpy(array), dtype)
+    if jnp.issubdtype(array.dtype, jnp.integer) and array.dtype != dtype:
+        for on_its_way in jax.dtypes.canonicalize_dtype(array.dtype), dtype:
+            check_range(name, hosts.to_numpy(array), np.dtype(on_its_way))
     with no_context_mesh():
         cast = _cast(name, jnp.asarray(array), dtype)
     return retyped(cast, cast.dtype, is_weak(leaf) or type(leaf) in (int, float, complex))

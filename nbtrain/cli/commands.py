@@ -16,6 +16,7 @@ from nbtrain.api.run import Run
 from nbtrain.api.runs import Runs, find, runs
 from nbtrain.cli import facts
 from nbtrain.tracking.format import orders
+from nbtrain.tracking.format.manifest import SWEEP_FILE
 from nbtrain.tracking.manage import sweep_folder
 from nbtrain.tracking.read import groups
 from nbtrain.tracking.storage import locations
@@ -276,7 +277,7 @@ def _find(name: str, dir: str | None) -> Run:
 
 
 def _sweep(name: str, dir: str | None) -> Folder | None:
-    if (own := locations.at(name)).read(sweep_folder.FILE) is not None:
+    if (own := locations.at(name)).read(SWEEP_FILE) is not None:
         return own
     newest = sweep_folder.SweepFolder.newest(locations.root(dir), name)
     return newest.folder if newest and not runs(dir, name=name) else None

@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
 from nbtrain.tracking.storage.folder import Folder
 
@@ -55,8 +56,7 @@ def _from_folder(folder: Path, name: str) -> bytes:
 
 
 def _from_cache(name: str) -> bytes:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Folder(str(base / "nbtrain" / "fashion-mnist"))
+    cache = Folder(str(platformdirs.user_cache_path("nbtrain") / "fashion-mnist"))
     if (content := _checked(cache.read(f"{name}.gz") or b"", name)) is not None:
         return content
     url = f"{URL}{name}.gz"

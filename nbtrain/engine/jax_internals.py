@@ -1,6 +1,7 @@
 """The private names of JAX that nbtrain needs. tests/engine/test_jax_internals.py watches them."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -90,6 +91,20 @@ def caching_in(store: Any) -> Iterator[None]:
         _caching.store = before
 
 
+def inner_jaxprs(eqn: Any) -> Iterator[Any]:
+    for value in eqn.params.values():
+        for inner in value if isinstance(value, tuple) else (value,):
+            if hasattr(inner, "eqns"):
+                yield inner
+
+
+def walk(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from walk(inner)
+
+
 def stack(eqn: Any) -> tuple[Sequence[CodeType], Sequence[int]]:
     """The Python stack that made an equation, from the inside out: its code and instructions."""
     traceback = eqn.source_info.traceback
@@ -112,6 +127,26 @@ def has_own_rule(eqn: Any) -> bool:
         return eqn.primitive.name == "custom_vjp_call"
     parts = eqn.params["call_jaxpr"].jaxpr, eqn.params["jvp_jaxpr_fun"]
     return not all(_source_file(part.debug_info).startswith(_JAX) for part in parts)
+
+
+def rules_of(eqn: Any) -> list[Any]:
+    """The closed jaxpr of a `custom_jvp`'s rule. Another equation has none."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return []
+    are_zero = [False] * (len(eqn.invars) - eqn.params["num_consts"])
+    return [core.ClosedJaxpr(*eqn.params["jvp_jaxpr_fun"].call_wrapped(*are_zero)[:2])]
+
+
+def shows_its_derivative(eqn: Any) -> bool:
+    """Whether the equation and `rules_of` it tell what differentiation makes of it."""
+    is_hidden = any(map(eqn.params.get, ("bwd", "policy", "symbolic_zeros")))
+    return not is_hidden and eqn.primitive in _own_primitives()
+
+
+@functools.cache
+def _own_primitives() -> set[Any]:
+    modules = [one for name, one in list(sys.modules.items()) if name.startswith("jax._src.")]
+    return {x for one in modules for x in vars(one).values() if isinstance(x, core.Primitive)}
 
 
 def pruned(closed: Any, wanted: Sequence[bool]) -> tuple[Any, list[Any], list[bool]]:
@@ -184,4 +219,5 @@ def _tell(trace: Any, debug_info: Any, *more: Any, **options: Any) -> None:
     _begin_trace(trace, debug_info, *more, **options)
     is_kept = begins_kept_trace(sys._getframe(1).f_code)
     if _watch.on_trace is not None and is_kept and debug_info is not None:
-        _watch.on_trace(_source_file(debug_info))
+        is_argmax = "op_val_index[0]" in (debug_info.arg_names or ())  # its reducer has no file
+        _watch.on_trace(_JAX if is_argmax else _source_file(debug_info))

@@ -63,6 +63,14 @@ class LiveState:
         live.assign(state._replace(graph=own.graph, leaves=own.leaves, key=key))
         return live
 
+    @classmethod
+    def place(cls, adapter: ModelAdapter, mesh: MeshConfig) -> None:
+        """Only put the model's arrays where a live state would have them."""
+        if not mesh.compile_only:
+            found = ((_as_array(*x[:2], None, False), x.annotation) for x in adapter.read(()) or [])
+            placed = [put(array, mesh.sharding_for(array, spec)) for array, spec in found]
+            adapter.write(placed)
+
     def snapshot(self) -> "LiveState":
         """The state at a whole step, for any thread, and for as long as that needs it."""
         with self.dispatching:

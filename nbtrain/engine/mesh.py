@@ -232,10 +232,11 @@ def is_key(array: Any) -> bool:
 
 def check_range(name: str, array: np.ndarray, dtype: np.dtype) -> None:
     """Refuse integers that do not fit. JAX narrows them silently, turning ids into other ids."""
-    if dtype.kind in "iu" and dtype.itemsize < array.dtype.itemsize and array.size:
-        low, high, limits = array.min(), array.max(), np.iinfo(dtype)
+    if dtype != array.dtype and array.size and jax.numpy.issubdtype(dtype, np.integer):
+        low, high, limits = int(array.min()), int(array.max()), jax.numpy.iinfo(dtype)
         if low < limits.min or high > limits.max:
+            wider = "turn on jax_enable_x64" if array.itemsize > 4 else f"use {array.dtype}"
             raise ValueError(
                 f"{name} holds {low if low < limits.min else high}, which does not fit {dtype}. "
-                "Renumber the values, leave them out, or turn on jax_enable_x64."
+                f"Renumber the values, leave them out, or {wider}."
             )

@@ -37,15 +37,14 @@ def advice(past: Past, trainer_name: str | None) -> str:
                     return _joined(said, [lines.explain(found.step).now, *found.lines])
         if (edit := past.history.harmful_edit(sign)) is not None:
             way_on = after_an_edit(edit, lines)
-            lead = f"{lines.preface()} {way_on.advice}".strip()
+            lead = lines.prefaced(way_on.advice)
             return _joined([f"T{way_on.cause[1:]}", lead], [line.now for line in way_on.lines])
         if past.history.first_of_too_many_skips():
-            lead = f"{lines.preface()} To see why they began:".strip()
-            return _joined([lead], [lines.explain(sign).now])
+            return _joined([lines.prefaced("To see why they began:")], [lines.explain(sign).now])
         lead = "To see why, and to go on without the steps that are not finite:"
         asking = [] if hosts.several() else [lines.explain(None)]
         way = [*asking, *lines.branch(None, skip=[changes.NON_FINITE])]
-        return _joined([f"{lines.preface()} {lead}".strip()], [line.now for line in way])
+        return _joined([lines.prefaced(lead)], [line.now for line in way])
 
 
 def _is_quick(past: Past, data: Rereader, steps: int) -> bool:

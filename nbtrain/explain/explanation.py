@@ -164,7 +164,7 @@ def _summary(
         layers=_jumps(seen.layers, "grad" if seen.attempt.train.needs_loss else "update"),
         place=seen.place(),
         code=linecache.getline(origin.file or "", origin.line or 0).strip()[:200],
-        advice=f"{lines.preface()} {way.advice}".strip() if way.lines else way.advice,
+        advice=lines.prefaced(way.advice) if way.lines else way.advice,
         lines=[line.now for line in way.lines],
         variable=lines.variable,
         later=[way.advice, *filter(None, (line.later for line in way.lines))] * bool(way.lines),

@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nbtrain.engine.mesh import MeshConfig, put
+from nbtrain.engine import disk_cache
+from nbtrain.engine.data.spec import BatchSpec
+from nbtrain.engine.execute import cache
+from nbtrain.engine.mesh import MeshConfig, put, struct_of
 from nbtrain.engine.step import probes
 from nbtrain.engine.step.calling import Fixed, StepInput
+from nbtrain.engine.step.fingerprint import jax_settings
 from nbtrain.engine.step.metrics import Mean, Tensor
-from nbtrain.engine.step.tracing import trace
+from nbtrain.engine.step.reuse import Analysed
+from nbtrain.engine.step.tracing import Traced, trace
 from nbtrain.explain import by_row
 from nbtrain.replay.replayer import Attempt
 
@@ -60,10 +65,7 @@ class Prober:
                     attempt.train, extra_probes=(probes.layers,), example_probe=by_row.example_probe
                 )
                 function = functools.partial(step, state.graph, attempt.rows)
-                traced = trace(function, leaves, given)
-                self._programs[key] = jax.jit(
-                    lambda *inputs: traced(*inputs)[1], out_shardings=self.mesh.replicated
-                )
+                self._programs[key] = _Program(trace(function, leaves, given), self.mesh)
             measures = jax.device_get(self._programs[key](leaves, given))
         values = {
             name[1:]: np.asarray(one.x, float)
@@ -80,16 +82,44 @@ class Prober:
 
     def input_of(self, attempt: Attempt) -> StepInput:
         state, (spec, stack, pool, start, *_) = attempt.state, attempt.batches
-        if spec not in self._programs:
-            # Left to XLA, uneven rows may get a sharding that JAX cannot express on the mesh.
-            whole = self.mesh.replicated if spec.rows % self.mesh.num_replicas else None
-            read = functools.partial(spec.read, mesh=self.mesh)
-            self._programs[spec] = jax.jit(read, out_shardings=whole)
         with jax.set_mesh(self.mesh.jax_mesh):
-            batch = self._programs[spec](stack, pool, np.int32(start))
+            batch = _reader(spec, self.mesh)(stack, pool, np.int32(start))
         scale = np.array(state.lr_scale, jax.dtypes.canonicalize_dtype(float))
         step, number = np.int32(state.counts.step), np.int32(0)
         return StepInput(batch, state.key, step, number, scale, Fixed.of(state))
+
+
+class _Program:
+    """A traced step's measures. Later calls and later processes find it compiled."""
+
+    def __init__(self, traced: Traced, mesh: MeshConfig) -> None:
+        _, self._constants, self._found = Analysed.of(traced, training=True)
+        self._placed = cache.place(self._constants, mesh)
+        self._mesh, self._executables = mesh, dict[Any, cache.Executable]()
+
+    def __call__(self, *inputs: Any) -> Any:
+        def measures(constants: list[Any], *inputs: Any) -> Any:
+            return self._constants.step_with(constants)(*inputs)[1]
+
+        def lower() -> jax.stages.Lowered:
+            return jax.jit(measures, out_shardings=self._mesh.replicated).lower(*inputs)
+
+        inputs, found = ([one.array for one in self._placed], *inputs), self._found
+        arrays, treedef = jax.tree.flatten(inputs)
+        placing = tuple(struct_of(x, getattr(x, "sharding", None)) for x in arrays)
+        if placing not in self._executables:
+            keep, result = found.may_be_kept and found.complete, self._constants.step.result
+            trees = treedef, jax.tree.structure(result), self._mesh.replicated
+            key = (found.structure, placing, trees, jax_settings()) if keep else object()
+            self._executables[placing] = cache.find(key, keep=keep)
+        return self._executables[placing].compiled(lower)(*inputs)
+
+
+@functools.lru_cache(16)
+def _reader(spec: BatchSpec, mesh: MeshConfig) -> Any:
+    # Left to XLA, uneven rows may get a sharding that JAX cannot express on the mesh.
+    whole = mesh.replicated if spec.rows % mesh.num_replicas else None
+    return disk_cache.jit(functools.partial(spec.read, mesh=mesh), out_shardings=whole)
 
 
 def _mean(measure: Mean) -> float:

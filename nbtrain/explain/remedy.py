@@ -59,11 +59,11 @@ class Lines:
         is_known = own_name is not None and past.last_fit is not None
         self._takes_the_fit_up = is_known and not data.is_given and data.may_read
 
-    def preface(self) -> str:
+    def prefaced(self, advice: str) -> str:
         run = self._past.history.manifest
         fresh = f"Make `{self._data}` anew, from its beginning, before explain and before fork."
         resuming = f"In a new process, first {ways.rebuilding(run)}."
-        return " ".join([fresh] * self._is_fresh + [resuming] * (not self.variable))
+        return " ".join([fresh] * self._is_fresh + [resuming] * (not self.variable) + [advice])
 
     def explain(self, step: int | None) -> Line:
         def line(trainer: str, is_new: bool) -> str:
@@ -127,15 +127,14 @@ def find(seen: Inspection, replay: Replay, prober: Prober, lines: Lines) -> Reme
     if finding is not None and (is_input or (len(seen.blamed) and onset is None)):
         if any(k < step and k not in history.skips for k in _steps_with_the_rows(seen, replay)):
             return _without_the_rows(seen, replay, lines)
-        if not seen.attempt.has_data and not has_given_up:
-            advice = "To go on without such steps, if you do not mend that line:"
-            return Remedy(advice, lines.branch(step - 1, skip=[changes.NON_FINITE]))
         if has_given_up:
             return Remedy(
                 "Too many batches are like this one to skip them. Mend the data or the code."
             )
         advice = "To go on without such batches, or after mending the data:"
-        if not is_input:
+        if not seen.attempt.has_data:
+            advice = "To go on without such steps, if you do not mend that line:"
+        elif not is_input:
             advice = "To go on without such batches, if you do not mend that line:"
         return Remedy(advice, lines.branch(step - 1, skip=[changes.NON_FINITE]))
     if onset is not None:

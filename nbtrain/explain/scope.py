@@ -9,7 +9,7 @@ from jax.extend import core
 
 from nbtrain.checkpoints import parking
 from nbtrain.checkpoints.parking import Parked, is_large
-from nbtrain.engine.step.tracing import inner_jaxprs
+from nbtrain.engine.jax_internals import inner_jaxprs
 
 _NO_CALLS = ("scan", "while", "cond", "shard_map", "pallas_call")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nbtrain.engine import jax_internals
-from nbtrain.engine.step.tracing import inner_jaxprs
+from nbtrain.engine.jax_internals import inner_jaxprs
 from nbtrain.explain.scope import opened
 
 _OURS = tuple(

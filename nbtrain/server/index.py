@@ -15,6 +15,7 @@ from nbtrain.server import entries, filters, sweeps
 from nbtrain.server.confined import Confined
 from nbtrain.server.entries import Entry
 from nbtrain.tracking.format import records
+from nbtrain.tracking.format.manifest import SWEEP_FILE
 from nbtrain.tracking.format.orders import Order
 from nbtrain.tracking.manage import deleting, sweep_folder, tags
 from nbtrain.tracking.manage.amending import Amendment
@@ -178,7 +179,7 @@ class RunIndex:
         return run.id if (run := catalog.read(folder)) else None
 
     def _sweep_at(self, path: str) -> sweeps.Sweep | None:
-        if self._folder(path).read(sweep_folder.FILE) is None:
+        if self._folder(path).read(SWEEP_FILE) is None:
             return None
         with self._listing:
             return next(

@@ -52,6 +52,7 @@ def assert_as_alone(runs):
             jobs.assert_same_bits(getattr(model, name), getattr(alone.model, name))
 
 
+@pytest.mark.slow
 def test_members_compile_once_and_have_their_own_bits(compilations):
     order = []
 
@@ -89,6 +90,7 @@ def test_pruning_halves_the_field_and_changes_no_bit():
     assert_as_alone(runs)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_to_the_same_bits():
     code = """
         import os, nbtrain
@@ -346,6 +348,7 @@ def test_members_are_known_by_their_runs_ids(capsys):
 
 
 @pytest.mark.parametrize("change", ["trainable", "optimizer", "loss_fn"])
+@pytest.mark.first_case
 def test_what_a_callback_has_updated_carries_over_to_the_next_round(change, capsys):
     def maker(lr):
         return make(lr, 0, trainable=nnx.PathContains("head"))
@@ -379,3 +382,11 @@ def test_a_make_that_fails_again_does_not_block_a_resume():
                 lambda lr: make_line(0.1 / lr), {"lr": rates}, ONES, steps=2, resume=True
             )
     assert [run.status for run in runs] == ["finished", "failed", "finished"]
+
+
+def test_a_sweep_is_found_under_a_name_that_the_search_skips():
+    data = jobs.line_data()
+    nbtrain.sweep(
+        lambda seed: jobs.line_trainer(), {"seed": [0]}, data, name="node_modules", steps=1
+    )
+    assert [run.step for run in nbtrain.runs()] == [1]

@@ -279,3 +279,9 @@ def test_a_run_is_found_under_a_name_that_the_search_skips(name):
     with nbtrain.track(name, display="none") as run:
         run.log({"loss": 1})
     assert [one.name for one in nbtrain.runs()] == [name]
+
+
+def test_a_report_draws_a_matrix_with_both_extremes_of_float64():
+    with nbtrain.track(display="none") as run:
+        run.log({"extremes": np.nan_to_num(np.array([[np.inf, -np.inf], [0, 1]]))})
+    assert "1.80e+308" in run.report("a.html").read_text()

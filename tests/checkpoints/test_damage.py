@@ -255,6 +255,7 @@ def test_without_any_one_file_a_resume_is_right_or_names_it(stored, tmp_path):
     st.integers(0, 999),
     st.integers(0, 7),
 )
+@pytest.mark.slow
 def test_with_any_one_file_damaged_a_resume_is_right_or_names_it(
     stored, tmp_path, kind, index, harm, where, bit
 ):

@@ -79,6 +79,7 @@ def make(is_frozen, seed=0):
 
 
 @pytest.mark.parametrize("is_frozen", [True, False], ids=["frozen", "full"])
+@pytest.mark.slow
 def test_nothing_needs_much_more_than_training(is_frozen):
     state = KERNEL * (DEPTH + 2 if is_frozen else 3 * DEPTH)
     spoilt = ROWS.copy()

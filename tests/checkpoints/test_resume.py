@@ -57,6 +57,7 @@ def test_another_architecture_or_config_changes_nothing_on_disk(tmp_path):
     assert jobs.net_trainer(config={"lr": 2}, resume="force").fit(DATA, steps=1).config == {"lr": 2}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_on_another_number_of_devices():
     first = jobs.net_trainer(8, noisy=True)
     first.fit(DATA, steps=3)

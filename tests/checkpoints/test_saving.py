@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import nbtrain
@@ -22,6 +23,7 @@ from tests.support import files, output_of, script
 BEST = {"eval_data": numbered(1), "keep_best": ("eval/loss", "min")}
 
 
+@pytest.mark.slow
 def test_a_disk_that_is_full_at_the_last_save():
     """A limit on file size makes the kernel refuse the arrays."""
     code = """
@@ -100,8 +102,7 @@ def test_save_refuses_weights_that_have_diverged_and_a_loader():
 
 def test_orbax_itself_reads_a_checkpoint():
     path = counter_trainer().fit(numbered(3), steps=3).path / "state/3"
-    with pytest.warns(UserWarning, match="Sharding info"):
-        assert ocp.PyTreeCheckpointer().restore(path)["model.w"] == 3
+    assert ocp.PyTreeCheckpointer().restore(path)["model.w"] == 3
 
 
 @pytest.mark.parametrize("when", ["traced", "at the start", "compiled"])
@@ -316,6 +317,16 @@ def test_a_load_that_loses_more_than_digits_is_refused(value, dtype, lost):
     path = nbtrain.Trainer(source, optax.sgd(1.0), echo).export("wide.safetensors")
     with pytest.raises(ValueError, match=f"table has {lost} that the model's {dtype} cannot"):
         nbtrain.load(target, path)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(np.uint8(200), "int8"), (np.int32(-1), "uint32"), (np.int64(2**40), "float32")],
+)
+def test_a_load_wraps_no_integer(value, dtype):
+    safetensors.numpy.save_file({"table": np.array([value])}, "ids.safetensors")
+    with pytest.raises(ValueError, match=f"table holds {value}, which does not fit"):
+        nbtrain.load({"table": jnp.ones(1, dtype)}, "ids.safetensors")
 
 
 @pytest.mark.parametrize("keep", [1, None])

@@ -22,6 +22,7 @@ HOUR = 3600
 
 @pytest.mark.filterwarnings("ignore:Cannot reach")
 @pytest.mark.parametrize("failures", [*slow(0), 0.02])
+@pytest.mark.slow
 def test_short_fits_on_a_slow_drive_each_leave_a_whole_run(failures, drive, monkeypatch):
     def slowly(source, target, real=shutil.copyfile, **options):
         if drive not in target.parents if hasattr(target, "parents") else str(drive) not in target:

@@ -73,6 +73,7 @@ def test_watch_follows_a_run_to_its_end():
     assert (child.returncode, "finished" in output, "0.1250" in output) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_on_eight_devices_and_pipes_plainly(monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     output = output_of(process([*NBTRAIN, "demo"], env={"NBTRAIN_DISPLAY": "auto"}))

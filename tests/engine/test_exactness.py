@@ -60,6 +60,7 @@ def test_xlas_own_convolution_runs_outside_any_loop_on_a_cpu():
 @pytest.mark.parametrize(
     ("model", "devices"), [("dense", 8), ("dense", 1), ("conv", 1), ("grouped", 8)]
 )
+@pytest.mark.first_case
 def test_chunk_sizes_give_the_same_bits(model, devices):
     def loss_fn(model, batch):
         loss, metrics = jobs.classify(model, batch)

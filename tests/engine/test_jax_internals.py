@@ -10,7 +10,7 @@ import pytest
 from jax._src import config, dtypes
 
 from nbtrain.engine import jax_internals
-from nbtrain.engine.step.tracing import inner_jaxprs
+from nbtrain.engine.jax_internals import inner_jaxprs
 
 
 def equations(function):
@@ -21,6 +21,23 @@ def equations(function):
                 yield from walk(inner)
 
     return list(walk(jax.make_jaxpr(function)(1.0)))
+
+
+def test_a_rule_is_read_and_a_hidden_derivative_is_told():
+    def call_of(function):
+        return next(x for x in equations(function) if x.primitive.name != "jit")
+
+    floor = jax.custom_jvp(jnp.floor)
+    floor.defjvps(lambda tangent, answer, x: 3 * tangent)
+    (rule,) = jax_internals.rules_of(call_of(floor))
+    assert jax.core.eval_jaxpr(rule.jaxpr, rule.consts, 1.5, 2.0) == [1, 6]
+    assert all(map(jax_internals.shows_its_derivative, equations(jax.checkpoint(floor))))
+    backward, own = jax.custom_vjp(jnp.floor), jax.extend.core.Primitive("own")
+    backward.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    own.def_abstract_eval(lambda x: x)
+    sparing = jax.checkpoint(jnp.sin, policy=jax.checkpoint_policies.dots_saveable)
+    assert not any(map(jax_internals.shows_its_derivative, map(call_of, [backward, own.bind])))
+    assert not jax_internals.shows_its_derivative(call_of(sparing))
 
 
 def test_traces_are_watched_and_jax_is_left_as_it_was():

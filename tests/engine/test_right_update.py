@@ -93,6 +93,7 @@ def two_parts(params, batch):
         lambda lr: optax.chain(optax.clip(9), optax.inject_hyperparams(optax.adamw)(lr)),
     ],
 )
+@pytest.mark.first_case
 def test_an_unfrozen_layer_makes_the_steps_of_a_fresh_optimizer(make):
     def trainer_of(names, **options):
         model = dict.fromkeys("abc", jnp.full(4, 0.5))
@@ -114,6 +115,7 @@ def test_an_unfrozen_layer_makes_the_steps_of_a_fresh_optimizer(make):
         np.testing.assert_allclose(trainer.model[name], alone(steps), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_unfrozen_layer_of_an_nnx_model_keeps_its_count_under_another_chain():
     trainer = jobs.net_trainer(optimizer=optax.adam(1e-3), trainable=nnx.PathContains("head"))
     trainer.fit([jobs.rows(16)], steps=2000)
@@ -140,6 +142,7 @@ def complex_trainer(tx, **options):
     ("tx", "steps"),
     [(optax.adam(0.2), 150), (optax.lbfgs(), 2), (optax.noisy_sgd(0.2, 1e-6, key=0), 50)],
 )
+@pytest.mark.first_case
 def test_complex_weights_go_downhill(tx, steps):
     (trainer := complex_trainer(tx)).fit(DATA, steps=steps, save_every=False)
     assert complex(trainer.model["z"]) == pytest.approx(1 + 2j, abs=0.01)
@@ -151,6 +154,7 @@ def test_a_chain_that_conjugates_again_is_refused(last):
         complex_trainer(optax.chain(optax.zero_nans(), CONJUGATE, last))
 
 
+@pytest.mark.slow
 def test_fp8_scales_are_replaced_by_their_gradients():
     batch = {"x": 1000 * X[:16], "y": X[:16]}
     net, tx = nn.Dense(4, dot_general_cls=nn.Fp8DirectDotGeneralOp), optax.adamw(0.03)
@@ -189,6 +193,7 @@ def ring(shape, names, kind=AxisType.Auto):
         ((4, 2), ("model", "data"), 2),
     ],
 )
+@pytest.mark.first_case
 def test_the_mesh_that_is_set_is_used(shape, names, replicas):
     with jax.set_mesh(mesh := ring(shape, names)):
         axes = ("model" if "model" in names else None, None)

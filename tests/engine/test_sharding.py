@@ -80,6 +80,7 @@ def test_accumulate_threads_state_and_keys_through_its_parts():
     assert len(set(run.tensor("draw", 1))) == 4
 
 
+@pytest.mark.slow
 def test_fsdp_holds_an_eighth_and_moves_between_layouts():
     def make(**options):
         rngs = nnx.Rngs(0)

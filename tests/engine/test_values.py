@@ -129,6 +129,7 @@ def test_a_loaders_quota_is_not_the_devices_memory():
     "axis_type", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.heavy)]
 )
 @pytest.mark.parametrize("given", [True, False])
+@pytest.mark.first_case
 def test_everything_works_under_the_users_own_mesh(axis_type, given):
     def job(name, mesh):
         def make():

@@ -43,6 +43,7 @@ def running():
     trainer.wait(90)
 
 
+@pytest.mark.slow
 def test_random_orders_and_reads_from_several_threads_change_no_bit(tmp_path):
     data, probe = nbtrain.Arrays(jobs.rows(160), 16, shuffle=True), [jobs.rows(8, seed=1)]
     trainer, seen = jobs.net_trainer(8, noisy=True), []
@@ -254,6 +255,8 @@ def test_the_command_line_steers_and_says_what_came_of_it(running, capsys):
     running.model.w[...] = 0.0
     assert control("unpause")[0] == control("stop")[0] == 0
     assert running.run.changes().values.tolist() == [[step, "lr_scale", 0.5]]
+    assert running.wait(90).status == "stopped"
+    capsys.readouterr()  # the fit's last words
     assert control("pause") == (1, "nbtrain: 'job' is not running: its status is stopped.")
 
 
@@ -295,6 +298,7 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("end", ["end", "sigterm"])
+@pytest.mark.first_case
 def test_the_end_of_the_process_stops_it_and_saves(end):
     with script(SCRIPT, end, stdin=-1) as child:
         read_until(child, "training")
@@ -307,6 +311,7 @@ def test_the_end_of_the_process_stops_it_and_saves(end):
     assert run.status == "stopped" and (run.path / f"state/{run.step}").is_dir()
 
 
+@pytest.mark.slow
 def test_in_a_kernel_it_outlives_interrupts_keeps_its_output_and_saves_at_shutdown(tmp_path):
     start = """
         import time, warnings, numpy as np, nbtrain
@@ -422,6 +427,7 @@ def test_a_stop_leaves_a_stalled_loader_behind_and_loses_no_batch(monkeypatch):
     assert jobs.losses(trainer) == list(range(60))
 
 
+@pytest.mark.slow
 def test_a_loaders_workers_outlive_an_interrupt():
     need_module("torch")
     code = """

@@ -33,6 +33,7 @@ def fail(trainer, data, **options):
 
 
 @pytest.mark.parametrize(("bad", "whole", "wrap"), [(30, 20, list), (30, 20, iter), (3, 0, list)])
+@pytest.mark.first_case
 def test_the_last_whole_chunk_is_back_and_saved(bad, whole, wrap):
     trainer, unbroken = make(), make("unbroken").fit(batches(), max_steps=40).history()
     assert f"back at step {whole}, which is saved" in fail(trainer, wrap(batches(bad)))

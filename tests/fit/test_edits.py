@@ -107,6 +107,7 @@ def cell(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", EDITS)
+@pytest.mark.first_case
 def test_an_edit_counts_everywhere_from_the_next_call(cell, kind):
     def seen(rows):
         *prints, last = cell(

@@ -34,6 +34,7 @@ def line(**options):
 @pytest.mark.parametrize(
     ("devices", "accumulate", "options"), [(1, 1, {"drop_remainder": True}), (8, 2, {})]
 )
+@pytest.mark.first_case
 def test_the_values_equal_a_plain_loops_across_a_resume(devices, accumulate, options):
     data = nbtrain.Arrays(ROWS | {"id": np.arange(44)}, 20, shuffle=True, **options)
     batches = [batch for i in range(3) for batch in data._batches(i, 0)]

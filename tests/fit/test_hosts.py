@@ -234,6 +234,7 @@ def test_two_processes_match_one():
     jobs.assert_same_bits(weights("hosts.safetensors"), weights(runs["iterable"]))
 
 
+@pytest.mark.slow
 def test_a_chunk_takes_one_exchange_and_the_next_is_read_meanwhile():
     assert "Warning" not in "".join(complete("feeds"))
     first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
@@ -260,6 +261,7 @@ def test_a_chunk_takes_one_exchange_and_the_next_is_read_meanwhile():
     }
 
 
+@pytest.mark.slow
 def test_a_batch_is_in_the_order_of_the_processes_and_fast_in_any_order_of_the_replicas():
     outputs, rows = complete("order"), [*range(96)]
     assert [output.count("travel one at a time") for output in outputs] == [1, 0]

@@ -17,6 +17,7 @@ def marked_steps(run, folder="*"):
 
 
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.first_case
 def test_a_profile_marks_just_its_steps_and_changes_no_bit(background, capsys):
     plain, trainer = jobs.net_trainer(noisy=True), jobs.net_trainer(noisy=True)
     plain.fit(DATA, epochs=3, eval_data=DATA)

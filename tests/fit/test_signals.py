@@ -49,6 +49,7 @@ def whole(tmp_path_factory):
 
 
 @pytest.mark.parametrize("blow", ["SIGTERM", "in a save", *slow("SIGKILL", "SIGINT")])
+@pytest.mark.first_case
 def test_a_hit_process_resumes_to_the_same_bits(blow, whole):
     number = getattr(signal, blow, signal.SIGKILL)
     with script(JOB, blow, stdin=-1) as child:
@@ -146,6 +147,7 @@ def test_importing_and_training_change_no_setting():
     assert output_of(script(code)) == ""
 
 
+@pytest.mark.slow
 def test_a_worker_forked_during_a_fit_can_be_terminated():
     code = """
         import multiprocessing, time, warnings, nbtrain
@@ -166,6 +168,7 @@ def test_a_worker_forked_during_a_fit_can_be_terminated():
 
 
 @pytest.mark.parametrize(("then", "code"), [("", 0), ("os.kill(os.getpid(), 15); sleep(60)", -15)])
+@pytest.mark.first_case
 def test_events_that_are_still_held_at_the_end_are_stopped_and_saved(then, code):
     program = f"""
         import os

@@ -28,6 +28,7 @@ def loss_fn(model, batch):
 
 @pytest.mark.parametrize("skip", [BAD, "non-finite", [4, "non-finite"]])
 @pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.first_case
 def test_it_equals_a_plain_loop_that_discards_those_updates(skip, devices):
     model, data = jobs.Net(noisy=True), batches(spoilt=skip != BAD)
     optimizer, losses = nnx.Optimizer(model, jobs.sgd(), wrt=nnx.Param), []

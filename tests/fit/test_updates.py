@@ -39,6 +39,7 @@ def plain_steps(model, tx, state, batches, wrt=nnx.Param, scale=1.0):
 
 
 @pytest.mark.parametrize(("devices", "fsdp"), [(1, False), (4, True)])
+@pytest.mark.first_case
 def test_unfreezing_keeps_the_moments_and_a_new_trainer_resumes_it(devices, fsdp, capsys):
     def job(trainable, name="job"):
         options = {"name": name, "resume": True, "fsdp": fsdp, "trainable": trainable}
@@ -92,6 +93,7 @@ def test_freezing_stops_a_layer_and_drops_its_moments(capsys):
 
 
 @pytest.mark.parametrize("reset", [False, True])
+@pytest.mark.first_case
 def test_adam_keeps_its_state_when_it_moves_into_a_chain(reset, capsys):
     first = optax.adam(optax.linear_schedule(0.02, 0.01, 4))
     second = optax.chain(optax.clip(0.05), optax.adam(optax.linear_schedule(0.05, 0, 9), b1=0.8))
@@ -128,6 +130,7 @@ def test_injected_hyperparameters_are_the_new_optimizers_and_survive_unfreezing(
         optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, momentum=0.9)),
     ],
 )
+@pytest.mark.first_case
 def test_halving_the_rate_works_under_a_schedule_and_a_chain(tx, compilations):
     def halve_the_rate(trainer, event):
         if isinstance(event, nbtrain.events.EpochEnd):
@@ -151,6 +154,7 @@ ACTIONS = st.one_of(
 
 @settings(max_examples=15)
 @given(st.lists(ACTIONS, min_size=4, max_size=9))
+@pytest.mark.slow
 def test_the_recorded_scales_explain_the_weights_after_any_history(actions):
     trainer = counter_trainer()
     for action, number in [("fit", 1), *actions, ("fit", 1)]:
@@ -235,6 +239,7 @@ def test_a_resume_with_other_settings_is_a_change():
     assert changes(trainer) == [(2, "seed", 5), (2, "config.a", 2)]
 
 
+@pytest.mark.slow
 def test_restoring_a_step_before_unfreezing_keeps_the_trainers_settings():
     def job():
         trainer = net_trainer(optimizer=optax.adam(0.01), trainable=HEAD)

@@ -30,6 +30,7 @@ def assert_close(a, b):
 
 
 @pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.first_case
 def test_a_pinn_equals_its_scan_and_splits_its_points(devices):
     trainer, log = pinn(devices=devices, eval_fn=drawn.error), jobs.Log()
     run = trainer.fit(steps=30, eval_every=10, callbacks=[log], save_every=False)
@@ -47,6 +48,7 @@ def test_a_pinn_equals_its_scan_and_splits_its_points(devices):
         assert set(report.collectives) == {"all-reduce"} and "f32[64,16]" not in report.hlo
 
 
+@pytest.mark.slow
 def test_ppo_equals_its_scan_and_has_the_mean_return_of_the_ended_episodes():
     trainer, (first, update) = ppo(), drawn.ppo()
     history = trainer.fit(steps=8, save_every=False).history()
@@ -61,6 +63,7 @@ def test_ppo_equals_its_scan_and_has_the_mean_return_of_the_ended_episodes():
 
 
 @pytest.mark.parametrize("make", [pinn, ppo])
+@pytest.mark.slow
 def test_a_resume_a_fork_an_explanation_and_a_sweep_need_no_data(make):
     whole = make(name="whole")
     whole.fit(steps=8)
@@ -94,6 +97,7 @@ def test_a_stopped_fit_keeps_its_evaluations_and_a_backfill_adds_the_same():
     assert filled.history("eval/error").equals(evaluated.history("eval/error"))
 
 
+@pytest.mark.slow
 def test_the_point_behind_a_nan_is_named_and_the_advice_works():
     def risky(params, key):
         loss, metrics = drawn.poisson(params, key)

@@ -121,6 +121,7 @@ def answers(folder):
     return json.loads(output_of(script(ASK, folder / "runs", json.dumps(pairs))))
 
 
+@pytest.mark.slow
 def test_the_day_after(answers, folder):
     for name, (*_, step, cause) in EDITS.items():
         text, first_step, same, _, html, settings = answers[name]

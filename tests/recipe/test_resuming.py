@@ -219,6 +219,7 @@ print(jax.__version__)
 
 
 @pytest.mark.parametrize("environment", [".venv-colab", ".venv-newest"])
+@pytest.mark.slow
 def test_a_resume_under_another_jax_is_not_refused(run, environment):
     need((python := ROOT / environment / "bin/python").exists(), environment)
     version = output_of(process([python, "-c", OTHER_VERSION, run.path.parent])).split()[-1]

@@ -77,6 +77,7 @@ def assert_equal_runs(run, twin):
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
 )
+@pytest.mark.first_case
 def test_it_gives_a_twins_values_and_changes_nothing(seed):
     watch, every = ["grad_norm", "layers", "examples", "weights"], [None, 4][seed % 2]
     wish = {"eval_data": TEST, "eval_every": every, "callbacks": [nbtrain.Every(3, weight)]}
@@ -162,6 +163,7 @@ def wish_with(call):
     }
 
 
+@pytest.mark.slow
 def test_after_a_kill_or_an_interrupt_the_same_call_goes_on(trained, monkeypatch):
     def interrupt(step):
         heard.append(step)

@@ -1,5 +1,6 @@
 """Planted causes, which `explain` must find with no foresight."""
 
+import types
 import warnings
 
 import jax
@@ -56,6 +57,7 @@ def assert_finds(why, cause, devices):
         for case in ((cause, devices) for cause in planted.CAUSES for devices in (1, 8))
     ],
 )
+@pytest.mark.first_case
 def test_it_finds_the_cause_and_its_lines_finish_the_training(cause, devices, names):
     devices = min(devices, jax.device_count())
     names |= {
@@ -137,6 +139,7 @@ def masked_mean(model, batch):
 @pytest.mark.parametrize(
     ("loss_fn", "accumulate"), [(mean_loss, 1), (token_loss, 3), (masked_mean, 1)]
 )
+@pytest.mark.first_case
 def test_examples_and_layers_equal_what_plain_jax_gives(loss_fn, accumulate):
     data = nbtrain.Arrays(jobs.rows(48), 16)
     trainer = jobs.net_trainer(
@@ -200,6 +203,7 @@ def behind_a_mask(w, x):
         (behind_a_mask, "div", False, 2),
     ],
 )
+@pytest.mark.first_case
 def test_the_origin_is_found_through_control_flow_and_beside_harmless_values(
     function, operation, backward, accumulate
 ):
@@ -264,6 +268,7 @@ def test_faulty_code_is_no_case_for_skipping(names):
     planted.follow(message, names | {"loss_fn": squared})
 
 
+@pytest.mark.slow
 def test_a_fork_of_an_iterator_needs_a_fresh_one_and_the_lines_say_so(names):
     names |= {"trainer": jobs.net_trainer(), "data": iter(spoilt())}
     message = fit(names["trainer"], names["data"], steps=4)
@@ -406,3 +411,10 @@ def test_a_batch_of_fewer_rows_than_devices():
     trainer = nbtrain.Trainer(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), optax.sgd(0.01), loss_fn)
     said = fit(trainer, data, epochs=1)
     assert "The operation log" in said and "at step 3, for row 1 of the batch" in said
+
+
+def test_it_works_where_the_output_can_only_be_written_to(monkeypatch):
+    trainer = jobs.line_trainer()
+    trainer.fit(jobs.line_data(), steps=2)
+    monkeypatch.setattr("sys.stdout", types.SimpleNamespace(write=len, flush=bool))
+    assert trainer.explain(2).exact

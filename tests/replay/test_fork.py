@@ -99,6 +99,7 @@ def test_a_fork_that_repeats_the_later_changes_ends_with_the_parents_bits(
     assert run.history().equals(history) and files(run.path / "state") == saved
 
 
+@pytest.mark.slow
 def test_explain_is_exact_on_both_sides_of_each_kind_of_change():
     actions = dict(zip(range(2, 12, 2), ACTIONS, strict=True))
     train(trainer := jobs.net_trainer(), actions, [5], 12)

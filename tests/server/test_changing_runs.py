@@ -164,6 +164,7 @@ def test_edit_loses_no_notes(page, server, expect):
     live.finish()
 
 
+@pytest.mark.slow
 def test_a_live_sweep_is_one_row_that_stops_it_and_its_table_keeps_its_rows(page, server, expect):
     job = """
         import sys, time, nbtrain

@@ -128,6 +128,7 @@ def test_interrupt_where_stop_cannot_reach(page, server, expect, tmp_path):
     expect(page.get_by_text("went on")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_widget_follows_another_process_and_zooms_to_single_steps(page, server, expect):
     with nbtrain.track("followed", dir=server.root / "runs") as run:
         for step in range(50_000):
@@ -253,6 +254,7 @@ def steer_in_the_background(page, server, expect, name, options=""):
     steer(page, expect, nbtrain.Run(cells.nth(2).inner_text().split()[-1]))
 
 
+@pytest.mark.slow
 def test_a_fit_in_the_background_is_steered_from_its_cell(page, server, expect):
     steer_in_the_background(page, server, expect, "background")
 
@@ -276,6 +278,7 @@ def test_a_blocking_fit_is_steered_through_the_extension(page, server, expect):
 
 
 @pytest.mark.parametrize("shown", ["run", *slow("run.widget()")])
+@pytest.mark.slow
 def test_a_click_on_a_spike_has_the_kernel_explain_it(page, server, expect, shown):
     fit = """
         values = np.ones(800)

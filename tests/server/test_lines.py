@@ -52,6 +52,7 @@ def goes_on(page, server, line, name):
     assert steps(server) == before | {name: ("finished", 30)}
 
 
+@pytest.mark.slow
 def test_after_each_ending_with_forks_namesakes_and_other_variables(page, server, expect):
     page.set_viewport_size({"width": 1280, "height": 4000})
     namesakes = """
@@ -83,6 +84,7 @@ def test_after_each_ending_with_forks_namesakes_and_other_variables(page, server
     assert steps(server)["dup-2"] == ("finished", 5)
 
 
+@pytest.mark.slow
 def test_a_divergence_is_explained_and_repaired_by_the_lines_in_its_cell(page, server, expect):
     fit = """
         values = np.ones(60); values[41] = np.nan
@@ -115,6 +117,7 @@ def test_a_later_explanation_outlasts_a_reload(page, server, expect):
 
 
 @pytest.mark.parametrize("ending", ["crashed", *support.slow("stopped", "failed")])
+@pytest.mark.slow
 def test_a_scripts_tab_gives_the_argument_that_resumes_it(page, server, expect, ending):
     job = """
         import os, sys, nbtrain

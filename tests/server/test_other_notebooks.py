@@ -28,6 +28,7 @@ def assert_true_numbers(page, scope):
         assert_shows(text, 2 * ((int(re.sub(r"\D", "", at)) - 1) % 1000) + 0.5)
 
 
+@pytest.mark.slow
 def test_without_extensions_a_fit_is_live(page, expect, tmp_path):
     with jupyter(tmp_path, disabled=["nbtrain", *WIDGETS]) as server:
         fit = "trainer = make(name='bare'); trainer.fit(data, steps=10**6, **slowly)"

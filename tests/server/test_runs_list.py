@@ -62,6 +62,7 @@ def open_list(page, server):
     return page.locator("#nbtrain-runs")
 
 
+@pytest.mark.first_case
 def test_tag_filter_compare_and_delete_among_a_thousand(page, server, expect):
     populate(server.root)
     live = nbtrain.track("live", dir=server.root / "runs", display="none")
@@ -142,6 +143,7 @@ EDIT = {"before": {"name": "job", "notes": ""}, "after": {"name": "x", "notes": 
 CHANGES = {"tag": {"add": ["x"]}, "edit": EDIT, "delete": {}}
 
 
+@pytest.mark.first_case
 def test_what_is_refused(server):
     runs = {
         "../private/job": logged("job", server.root.parent / "private"),
@@ -193,6 +195,7 @@ def test_another_origin_or_host_is_refused(server):
         assert ask(server, "/nbtrain/delete", own | foreign, b"{}")[0] in (403, 404)
 
 
+@pytest.mark.slow
 def test_the_extension_follows_the_contents_manager(tmp_path):
     logged("job", tmp_path / "contents/.hidden")
     options = [f"--FileContentsManager.root_dir={tmp_path}/contents"]

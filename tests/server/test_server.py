@@ -27,6 +27,7 @@ def snapshot(server, path, **options):
     return server.request(f"/nbtrain/snapshot?{urllib.parse.urlencode({'run': path})}", **options)
 
 
+@pytest.mark.slow
 def test_runs_under_the_root_are_listed_and_shown(server):
     listed = json.loads(server.request("/nbtrain/list")[1])["runs"]
     assert {entry["path"] for entry in listed} == {"project/runs/job", "half"}

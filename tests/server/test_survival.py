@@ -51,6 +51,7 @@ def test_after_a_restart_the_cell_does_not_say_training(page, server, expect):
 
 
 @pytest.mark.parametrize("inside", [True, *slow(False)])
+@pytest.mark.slow
 def test_after_a_kernels_death_the_cell_says_what_it_knows(page, server, expect, inside, tmp_path):
     start(page, server, f"death-{inside}", "" if inside else f", dir={str(tmp_path)!r}")
     run = nbtrain.Run((server.root / "runs" if inside else tmp_path) / f"death-{inside}")
@@ -79,6 +80,7 @@ def test_zoom_and_scale_outlast_the_fit_and_ctrl_s_saves(page, server, expect):
     expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_every_number_of_a_live_dashboard_is_the_stored_one(page, server, expect):
     cells = [
         f"""
@@ -103,6 +105,7 @@ def test_every_number_of_a_live_dashboard_is_the_stored_one(page, server, expect
         (server.root / f"{shape}.done").touch()
 
 
+@pytest.mark.slow
 def test_a_tab_reads_what_its_snapshot_has_left_out(page, server, expect):
     big = np.random.default_rng(0).random((900, 900), np.float32)
     with nbtrain.track("deep", dir=server.root / "runs") as run:

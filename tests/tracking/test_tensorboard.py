@@ -144,6 +144,7 @@ def test_a_folder_that_is_written_anew_is_read_anew(same_name, tmp_path):
     assert run.history()["x"].to_dict() == {1: 1, 2: 1, 3: 1}
 
 
+@pytest.mark.slow
 def test_a_slow_wide_run_is_thinned_as_a_fast_one_is():
     values = np.random.default_rng(0).random(3000)
     values[2345] = 50

@@ -91,6 +91,7 @@ def test_on_screen_and_as_csv(page, show, expect, length):
     assert len(table) >= 120
 
 
+@pytest.mark.slow
 def test_rows_light_curves_and_the_sort_outlasts_the_filter(page, show, expect):
     for i in range(260):
         with nbtrain.track(f"run {i}", config={"width": i}, display="none") as run:

@@ -29,6 +29,7 @@ class Saved:
 
 
 @pytest.mark.parametrize("shape", ["broken", "long", *slow("short", "sparse")])
+@pytest.mark.first_case
 def test_in_a_report_and_in_a_saved_output(shape, page, show):
     run = reading.stored(shape)
     reader, count = Reader(page, page.locator(".dashboard"), run), run.step

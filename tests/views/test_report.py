@@ -32,6 +32,7 @@ def painted_columns(page, top, bottom, colour="blue"):
     )
 
 
+@pytest.mark.slow
 def test_a_long_run_is_small_offline_and_zooms(page, show, expect, tmp_path):
     key = "</script>" + HOSTILE
     path = show(synthetic(steps=600_000, config={key: key}))

@@ -61,6 +61,7 @@ def test_a_frame_does_not_grow_with_the_run():
 
 
 @pytest.mark.parametrize("shape", [{"replicas": 256}, {"metrics": 600, "replicas": 2}, {}])
+@pytest.mark.first_case
 def test_a_saved_output_stays_under_500_kb(shape):
     run = synthetic(steps=3000, **shape)
     with nbtrain.track(run.name, resume=True) as run:
@@ -172,6 +173,7 @@ def test_a_terminal_gets_a_bar_and_a_final_table():
     assert "━" in shown and "job: finished | step 4" in shown
 
 
+@pytest.mark.slow
 def test_a_large_comparison_keeps_the_config_that_differs_and_its_size():
     for lr in range(150):
         with nbtrain.track(config={f"key {i}": i for i in range(100)} | {"lr": lr}) as run:

@@ -5,6 +5,7 @@ import re
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import nbtrain
 from nbtrain.tracking.format.records import Record
@@ -29,6 +30,7 @@ def spiky():
     return trainer
 
 
+@pytest.mark.slow
 def test_a_report_has_the_spikes_the_explanation_and_the_layers(page, show, expect):
     trainer = spiky()
     why, run = trainer.explain(), trainer.run

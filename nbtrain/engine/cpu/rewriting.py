@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from nbtrain.engine.cpu import convolutions, keys, pooling, products
+from nbtrain.engine.jax_internals import walk
 from nbtrain.engine.mesh import MeshConfig
 
 _CONVOLUTION = "conv_general_dilated"
@@ -48,14 +49,11 @@ def rewritten(jaxpr: Any, mesh: MeshConfig) -> Any:
 
 def is_slow_in_a_loop(jaxpr: Any, mesh: MeshConfig) -> bool:
     """Whether one of XLA's own convolutions remains."""
-    return mesh.platform == "cpu" and _convolves(rewritten(jaxpr, mesh))
+    return mesh.platform == "cpu" and _convolves(jaxpr) and _convolves(rewritten(jaxpr, mesh))
 
 
-def _convolves(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_convolves, value))
-    eqns = getattr(value, "eqns", ())
-    return any(x.primitive.name == _CONVOLUTION or _convolves((*x.params.values(),)) for x in eqns)
+def _convolves(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == _CONVOLUTION for eqn in walk(jaxpr))
 
 
 def _inside(value: Any, forms: _Forms) -> Any:

@@ -12,7 +12,9 @@ from typing import Any
 import jax
 
 from nbtrain.engine import disk_cache
-from nbtrain.engine.mesh import put
+from nbtrain.engine.mesh import MeshConfig, put
+from nbtrain.engine.step import reuse
+from nbtrain.engine.step.constants import Constants
 
 KEPT_PROGRAMS = 64
 
@@ -75,14 +77,18 @@ def find(key: Hashable, *, keep: bool) -> Executable:
     return executable
 
 
-def place(constant: Any, sharding: Any) -> Placed:
+def place(constants: Constants, mesh: MeshConfig) -> list[Placed]:
     """One copy on the devices for all programs that close over an array, while any does."""
-    if (placed := _placed.get(key := (id(constant), sharding))) is None:
-        _placed[key] = placed = Placed(constant, put(constant, sharding))
-    return placed
+    found = []
+    for constant, struct in zip(constants.values, constants.structs(mesh), strict=True):
+        if (placed := _placed.get(key := (id(constant), struct.sharding))) is None:
+            _placed[key] = placed = Placed(constant, put(constant, struct.sharding))
+        found.append(placed)
+    return found
 
 
 def clear() -> None:
     with _lock:
         _alive.clear()
         _recent.clear()
+    reuse.clear()

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from nbtrain.engine import jax_internals
-from nbtrain.engine.step.tracing import inner_jaxprs
+from nbtrain.engine.jax_internals import inner_jaxprs
 
 
 def count(jaxpr: Any) -> int:

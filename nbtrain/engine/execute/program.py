@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import math
-import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,25 +15,21 @@ from nbtrain.engine import digests
 from nbtrain.engine.cpu.rewriting import is_slow_in_a_loop, rewritten
 from nbtrain.engine.data.spec import BatchSpec
 from nbtrain.engine.execute import cache, flops
-from nbtrain.engine.mesh import MeshConfig, is_split
+from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models.adapter import SURGERY, replaced
 from nbtrain.engine.state import TrainState
 from nbtrain.engine.step import guard as guards
-from nbtrain.engine.step import precision
+from nbtrain.engine.step import precision, reuse
 from nbtrain.engine.step.calling import Fixed, StepInput
-from nbtrain.engine.step.constants import Constants
-from nbtrain.engine.step.fingerprint import Fingerprint
+from nbtrain.engine.step.fingerprint import jax_settings
 from nbtrain.engine.step.forward import Forward
 from nbtrain.engine.step.metrics import Mean, Measures, Tensor
 from nbtrain.engine.step.steps import Step
-from nbtrain.engine.step.tracing import trace
 
 NOT_FINITE, OVERFLOW = 1, 2
 _MAX_STEPS = 4096
 _MAX_OUTPUT_BYTES = 16 * 2**20
-_MAX_SHARED_BYTES = 2**20  # a program that has copied more of the user's arrays counts as data
 _LONG_STEP_FLOPS, _LONG_STEP_BYTES = 10**10, 2**20  # beside either, a dispatch takes no time
-_SILENT_SETTINGS = re.compile("_log|_explain")
 
 
 class ChunkProgram:
@@ -54,7 +49,8 @@ class ChunkProgram:
         state: TrainState,
         spec: BatchSpec,
         mesh: MeshConfig,
-        guard: bool = False,
+        guard: bool,
+        updates: reuse.Updates,
     ) -> None:
         graph, number = state.graph, np.int32(0)
         self.graph, self.spec, self.training, self._mesh = graph, spec, step.training, mesh
@@ -69,10 +65,9 @@ class ChunkProgram:
                 own.forward, graph, graph.structs, given.of_a_part(given.batch, 0)
             )
             self.rows = own.rows(spec.rows, lambda: alone().traced.result, mesh)
-            self.step = trace(functools.partial(own, graph, self.rows), graph.structs, given)
+            found = reuse.analysed(own, graph, self.rows, given, updates)
+        self.step, self._constants, self._fingerprint = found
         self.forward = next(iter(forwards.values()), None)  # of the first microbatch, in training
-        self._constants = Constants(self.step, training=step.training)
-        self._fingerprint = Fingerprint(self.step.jaxpr, self._constants)
         self.written = sorted(self.step.changes)
         self.unwritten = [i for i in range(len(graph.names)) if i not in self.step.changes]
         self.casts = dict(self._casts())
@@ -107,8 +102,7 @@ class ChunkProgram:
 
     @functools.cached_property
     def constants(self) -> list[jax.Array]:
-        pairs = zip(self._constants.values, self._constant_structs, strict=True)
-        self._placed = [cache.place(value, struct.sharding) for value, struct in pairs]
+        self._placed = cache.place(self._constants, self._mesh)
         return [one.array for one in self._placed]
 
     @functools.cached_property
@@ -145,8 +139,7 @@ class ChunkProgram:
         if self._executable is None:
             found = self._fingerprint
             key = found.structure, tuple(found.callbacks), self._text, self._surroundings()
-            keep = not found.callbacks and found.embedded_bytes <= _MAX_SHARED_BYTES
-            self._executable = cache.find(key, keep=keep)
+            self._executable = cache.find(key, keep=found.may_be_kept)
         return self._executable
 
     def lower(self) -> jax.stages.Lowered:
@@ -173,15 +166,6 @@ class ChunkProgram:
             row[: len(mean.counts), 0] = mean.counts
         return counts
 
-    @functools.cached_property
-    def _constant_structs(self) -> list[jax.ShapeDtypeStruct]:
-        def struct(x: Any) -> jax.ShapeDtypeStruct:
-            sharding = self._mesh.sharding_for(x, None) if is_split(x) else self._mesh.replicated
-            dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-            return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
-
-        return list(map(struct, self._constants.values))
-
     def _would_hold_the_host(self) -> bool:
         """Whether a loop costs more than it gains, as it does on a GPU for all but short steps: XLA
         reads its condition back after each turn on the caller's thread, so no batch is loaded."""
@@ -195,7 +179,7 @@ class ChunkProgram:
         return (
             [structs[i] for i in self.written],
             [structs[i] for i in self.unwritten],
-            (self._constant_structs, self._key, self._lr_scale),
+            (self._constants.structs(mesh), self._key, self._lr_scale),
             (self.spec.stack(mesh), self.spec.pool(mesh)),
             self.carried,
             jax.ShapeDtypeStruct((4,), np.int32, sharding=mesh.replicated),
@@ -207,12 +191,9 @@ class ChunkProgram:
         means = tuple((name, one.weight is None) for name, one in self.means.items())
         tensors = tuple((name, one.reduce) for name, one in self.tensors.items())
         outputs = tuple(self.written), tuple(self.step.result), means, tensors
-        settings = [
-            pair for pair in jax.config.values.items() if not _SILENT_SETTINGS.search(pair[0])
-        ]
         guard = self.may_skip and (self.guard, self._losses, self.graph.streams())
         loop = self.capacity, self.stepwise, self.spec.shapes
-        return inputs, outputs, self.training, guard, loop, repr(settings)
+        return inputs, outputs, self.training, guard, loop, jax_settings()
 
     def _casts(self) -> Any:
         """The variables that must first take the type that a step gives, as a loop keeps types."""

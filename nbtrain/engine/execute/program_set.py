@@ -14,6 +14,7 @@ from nbtrain.engine.execute.program import ChunkProgram
 from nbtrain.engine.interrupts import interruptible
 from nbtrain.engine.live import LiveState
 from nbtrain.engine.mesh import retyped
+from nbtrain.engine.step import reuse
 from nbtrain.engine.step.steps import Step
 
 THREAD = "nbtrain-compile"
@@ -40,6 +41,7 @@ class ProgramSet:
         self._programs: dict[tuple[Step, BatchSpec], ChunkProgram] = {}
         self._compiled: dict[Step, list[BatchSpec]] = {}
         self._in_a_fit = False
+        self._updates: reuse.Updates = {}
         self._worker = ThreadPoolExecutor(1, THREAD)  # it starts no thread before its first job
 
     def find(self, step: Step, spec: BatchSpec) -> ChunkProgram | None:
@@ -113,8 +115,9 @@ class ProgramSet:
     def _trace(self, step: Step, spec: BatchSpec) -> ChunkProgram:
         live = self._live
         live.push()  # the function may close over the user's model
+        options = self._guard, {} if self._in_a_fit else self._updates  # a callback may edit
         with errors.arising_in(errors.TRACE):
-            program = interruptible(ChunkProgram, step, live.value, spec, live.mesh, self._guard)
+            program = interruptible(ChunkProgram, step, live.value, spec, live.mesh, *options)
         if program.step.consts:
             live.assign(live.value)  # so none of them is donated
         return program
@@ -143,13 +146,13 @@ class ProgramSet:
         shared = [spec for spec in earlier if spec in self._earlier.trained]
         for spec in (shared or list(earlier))[:1]:
             comparable = earlier[spec].is_comparable(self._live.value)
-            if comparable and not self._is_unchanged(next(iter(now))[0], earlier[spec], reuse=True):
+            if comparable and not self._is_unchanged(next(iter(now))[0], earlier[spec], own=True):
                 self._live.note(*EDITED)
 
-    def _is_unchanged(self, step: Step, before: ChunkProgram, *, reuse: bool = False) -> bool:
-        """Whether the code still gives that program. `reuse` trusts this call's own traces."""
+    def _is_unchanged(self, step: Step, before: ChunkProgram, *, own: bool = False) -> bool:
+        """Whether the code still gives that program. With `own`, this call's traces count."""
         try:
-            now = (reuse and self.find(step, before.spec)) or self._trace(step, before.spec)
+            now = (own and self.find(step, before.spec)) or self._trace(step, before.spec)
         except Exception:  # it could be traced then
             return False
         return now.computes_as(before)

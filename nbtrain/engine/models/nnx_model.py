@@ -1,6 +1,7 @@
 """The adapter for Flax NNX: a model and its `nnx.Optimizer` as a flat list of arrays, and back."""
 
 import copy
+import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ class NnxGraph(ModelGraph):
 
     def eval_model(self, leaves: Sequence[Any], batch_index: Any = None) -> Any:
         model = self._build(self.eval, leaves)["model"]
-        if batch_index is not None:  # no batch moves the streams on, so each gets a far place
+        if batch_index is not None and self._streams:  # no batch moves them on: each starts apart
             offset = jnp.uint32(batch_index) * jnp.uint32(0x9E3779B1)
             nnx.update(model, jax.tree.map(lambda n: n + offset, nnx.state(model, nnx.RngCount)))
         return model
@@ -59,6 +60,10 @@ class NnxGraph(ModelGraph):
         return self._changes(root, leaves)
 
     def streams(self) -> tuple[int, ...]:
+        return self._streams
+
+    @functools.cached_property
+    def _streams(self) -> tuple[int, ...]:
         tree = self.treedef.unflatten(self.structs[: self.count])
         names = named_leaves(nnx.filter_state(tree, nnx.RngState))
         return tuple(i for i, name in enumerate(self.names) if name in names)
@@ -144,7 +149,8 @@ class NnxAdapter(ModelAdapter):
         return NnxGraph(names, structs, *groups, train, nnx.graphdef(root), treedef)
 
     def write(self, leaves: Sequence[Any]) -> None:
-        nnx.update(self._root, self._structure[1].unflatten(leaves))
+        treedef = self._last_read[1] if self._structure[1] is None else self._structure[1]
+        nnx.update(self._root, treedef.unflatten(leaves))
 
     def variables(self) -> dict[str, Any]:
         nodes = nnx.iter_graph({"model": self.model})

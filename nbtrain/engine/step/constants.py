@@ -4,6 +4,7 @@ They are the arrays that it closes over, and the numbers of its optimizer. So an
 class weights, need no other program. The model's own numbers stay, for XLA to fold.
 """
 
+import copy
 import functools
 import hashlib
 import os
@@ -19,7 +20,7 @@ import optax
 from jax.extend import core
 
 from nbtrain.engine import jax_internals
-from nbtrain.engine.mesh import is_key
+from nbtrain.engine.mesh import MeshConfig, is_key, is_split
 from nbtrain.engine.step.tracing import Traced
 
 _OPTAX = os.path.dirname(optax.__file__) + os.sep
@@ -35,7 +36,7 @@ class Constants:
     """A step's constants. `values` has closed-over arrays, then one vector of numbers per dtype."""
 
     def __init__(self, step: Traced, *, training: bool) -> None:
-        self._step = step
+        self.step = step
         closed = step.jaxpr.consts
         self._closed = [i for i, x in enumerate(closed) if isinstance(x, jax.Array) or _is_host(x)]
         # The copy keeps a later change in place out of this trace.
@@ -49,15 +50,43 @@ class Constants:
             numbers.append(np.asarray(literal.val))
         self.values += [np.array(numbers, dtype) for dtype, numbers in vectors.items()]
 
+    def structs(self, mesh: MeshConfig) -> list[jax.ShapeDtypeStruct]:
+        """The `values` as a program takes them."""
+
+        def struct(x: Any) -> jax.ShapeDtypeStruct:
+            sharding = mesh.sharding_for(x, None) if is_split(x) else mesh.replicated
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
+
+        return list(map(struct, self.values))
+
     def same_as(self, other: "Constants") -> bool:
         """Whether two traces of one structure have the same constants."""
         return all(map(_same, self.values, other.values))
 
+    def are_the_numbers_of(self, update: "Constants") -> bool:
+        """Whether a step has no constants but its update's, and none of them lies in a branch."""
+        is_flat = not self._closed and all(len(place) == 2 for place in self.places)
+        is_alike = [*self.places.values()] == [*update.places.values()]
+        return is_flat and is_alike and self.same_as(update)
+
+    def renumbered(self, values: list[Any]) -> "Constants":
+        """Those of the step with another update's numbers, if `are_the_numbers_of` holds."""
+        closed, other = self.step.jaxpr, copy.copy(self)
+        eqns = list(closed.eqns)
+        for (number, i), (vector, index) in self.places.items():
+            operands = list(eqns[number].invars)
+            operands[i] = core.Literal(values[vector][index], operands[i].aval)
+            eqns[number] = eqns[number].replace(invars=operands)
+        jaxpr = closed.replace(jaxpr=closed.jaxpr.replace(eqns=eqns))
+        other.step, other.values = replace(self.step, jaxpr=jaxpr), values
+        return other
+
     def step_with(self, values: Sequence[Any]) -> Traced:
         """The step, with these in the place of its own `values`."""
-        closed, given = self._step.jaxpr, dict(zip(self._closed, values, strict=False))
+        closed, given = self.step.jaxpr, dict(zip(self._closed, values, strict=False))
         consts = [given.get(i, own) for i, own in enumerate(closed.consts)]
-        return replace(self._step, jaxpr=self._substituted(closed, (), values), consts=consts)
+        return replace(self.step, jaxpr=self._substituted(closed, (), values), consts=consts)
 
     def _substituted(self, closed: Any, path: Place, values: Sequence[Any]) -> Any:
         def rewritten(number: int, eqn: Any) -> Any:

@@ -5,6 +5,7 @@ longer than tracing, so it serves only for what this file does not know.
 """
 
 import enum
+import functools
 import hashlib
 import re
 import types
@@ -23,6 +24,8 @@ _PLAIN = (
     *(jax.sharding.Sharding, jax.sharding.Mesh, jax.sharding.AbstractMesh),
     *(jax.sharding.PartitionSpec, jax.core.ShapedArray),
 )
+_is_silent = functools.cache(re.compile("_log|_explain").search)
+_MAX_SHARED_BYTES = 2**20  # a program that has copied more of the user's arrays counts as data
 _NOWHERE: Place = (-1,)  # under it, no number is an argument
 
 
@@ -43,6 +46,11 @@ class Fingerprint:
         self._inner: dict[int, Hashable] = {}
         self.structure = self._jaxpr(jaxpr.jaxpr, ()), tuple(map(self._value, constants.left_in))
         self._inner.clear()
+
+    @property
+    def may_be_kept(self) -> bool:
+        """Whether its program holds none of the user's functions, and little of their data."""
+        return not self.callbacks and self.embedded_bytes <= _MAX_SHARED_BYTES
 
     def digest(self) -> str:
         """A digest of the `structure`, without what differs from process to process."""
@@ -121,6 +129,11 @@ class Fingerprint:
             return array.dtype, array.tobytes()
         self.embedded_bytes += array.nbytes
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
+def jax_settings() -> str:
+    """JAX's settings on this thread, without those that only make it print."""
+    return repr([pair for pair in jax.config.values.items() if not _is_silent(pair[0])])
 
 
 def _is_in_jax(function: Any) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 
 from nbtrain.engine import jax_internals
+from nbtrain.engine.jax_internals import walk
 from nbtrain.engine.models import layers
 from nbtrain.engine.step import objective
 from nbtrain.engine.step.metrics import Values
-from nbtrain.engine.step.tracing import trace, walk
+from nbtrain.engine.step.tracing import trace
 from nbtrain.engine.user_code import UserCode
 
 Function = Callable[[list[Any], Any], tuple[dict[int, Any], Values]]

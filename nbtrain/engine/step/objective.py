@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend import core
 
 from nbtrain.engine import digests, jax_internals
+from nbtrain.engine.jax_internals import inner_jaxprs
 from nbtrain.engine.step.constants import in_optimizer
-from nbtrain.engine.step.tracing import inner_jaxprs
 
 _CALLS = (
     "jit",

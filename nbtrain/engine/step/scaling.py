@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from nbtrain.engine.jax_internals import inner_jaxprs
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.engine.models import shadows
 from nbtrain.engine.models.adapter import Gradient, ModelGraph
-from nbtrain.engine.step.tracing import inner_jaxprs
 
 _CALLS = ("jit", "pjit", "cond")
 

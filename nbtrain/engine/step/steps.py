@@ -272,6 +272,19 @@ class TrainStep(Step):
         return changes, grads, measures
 
 
+def update_alone(
+    graph: ModelGraph, latecomers: tuple[Latecomers, ...], leaves: list[Any], loss: Any, scale: Any
+) -> tuple[Changes, None]:
+    """A step's update, for its trace. The weights stand in for their gradients."""
+
+    def refuse(params: list[Any]) -> Any:
+        raise NotImplementedError("The update calls the loss, so it cannot be traced alone.")
+
+    leaves = shadows.with_masters(graph, leaves)
+    gradient = Gradient([leaves[i] for i in graph.trainable], loss, refuse, scale)
+    return _update(graph, leaves, gradient, latecomers), None
+
+
 def _uphill(gradient: Any) -> Any:
     return gradient.conj() if jnp.iscomplexobj(gradient) else gradient
 

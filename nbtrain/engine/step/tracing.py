@@ -64,7 +64,7 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Tr
     make = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
     with current_code():
         jaxpr, (changes, result) = make(*jax.tree.map(struct_of, (list(leaves), *args)))
-    if any(map(_is_nested, walk(jaxpr))):
+    if any(map(_is_nested, jax_internals.walk(jaxpr))):
         _Caches.give_up()
     # The shapes that an older JAX returns have lost their weak types.
     changes = dict(zip(sorted(changes), map(struct_of, jaxpr.out_avals), strict=False))
@@ -94,13 +94,6 @@ def current_code() -> Iterator[None]:
         _caches.is_entered = False
 
 
-def inner_jaxprs(eqn: Any) -> Iterator[Any]:
-    for value in eqn.params.values():
-        for inner in value if isinstance(value, tuple) else (value,):
-            if hasattr(inner, "eqns"):
-                yield inner
-
-
 def _is_nested(eqn: Any) -> bool:
     """Whether the user's code made it within the trace of a library's function, as under
     `jnp.piecewise`."""
@@ -113,10 +106,3 @@ def _is_nested(eqn: Any) -> bool:
         elif jax_internals.begins_kept_trace(code):
             break
     return by_user
-
-
-def walk(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from walk(inner)

@@ -206,8 +206,8 @@ def _class_colours() -> np.ndarray:
     return np.rint(255 * np.array([(0, 0, 0), *hues, (1, 1, 1)])).astype(np.uint8)
 
 
-def png(picture: np.ndarray, longest_side: int | None = None) -> bytes:
-    return _encoded(picture, longest_side or max(picture.shape[:2]), "png", blends=True)
+def png(picture: np.ndarray) -> bytes:
+    return _encoded(picture, max(picture.shape[:2]), "png", blends=True)
 
 
 def data_uri(

@@ -15,7 +15,8 @@ from typing import Any
 from nbtrain._metric_names import is_loss
 
 FILE = "run.json"
-STOP_FILE = "stop"  # beside it, asks the writer to end its fit
+SWEEP_FILE = "sweep.json"  # in the folder that holds a sweep's runs
+STOP_FILE = "stop"  # beside either, asks the writer to end its fit
 TAGS_FILE = "nbtrain-tags.json"  # it may lie in another tool's folder too
 EXAMPLES_FILE = "nbtrain-examples.npz"
 PROFILES = "plugins/profile"  # where JAX's profiler writes, and XProf looks

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -175,17 +176,12 @@ class Footer:
         return Record(piece.kind, piece.key, steps, values)
 
 
+@dataclass(frozen=True)
 class _Source:
     """An open file. As a key of the cache it stands for the file, however often that is opened."""
 
-    def __init__(self, footer: Footer, file: BinaryIO) -> None:
-        self.footer, self.file = footer, file
-
-    def __hash__(self) -> int:
-        return id(self.footer)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Source) and other.footer is self.footer
+    footer: Footer
+    file: BinaryIO = field(compare=False)
 
 
 def _column(source: _Source, group: int, name: str) -> Any:

@@ -70,7 +70,7 @@ class Encoder:
         self._counts[record.kind, record.key] += count
         pictured = np.linspace(count - 1, 0, _PICTURES_PER_RECORD).astype(int)
         kept = sorted(set(pictured.tolist())) if record.key == records.LAYERS else range(count)
-        is_large = record.values[:1].nbytes > _LARGE_BYTES
+        is_large = record.kind != records.TABLE and record.values[:1].nbytes > _LARGE_BYTES
         copied = {i: not is_large or _is_round(seen + i) for i in kept}
         self._left_out.pop(record.key, None)
         if not copied[count - 1]:

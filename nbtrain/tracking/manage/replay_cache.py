@@ -16,7 +16,6 @@ FOLDER = "replay"
 VARIABLE = "NBTRAIN_REPLAY_GB"
 ENTRY = re.compile(r"\.?(\d+-[0-9a-f]{8}(-first)?\.zip|\d+|frozen-[0-9a-f]{8})(\.[0-9a-f]{8})?")
 _MOST_BYTES, _SHARE = 20 * 10**9, 0.1
-_SWEEP_FILE = "sweep.json"
 _TRUSTED_SECONDS = 60.0  # for which a count of the other runs' bytes serves
 
 _lock = threading.Lock()  # guards the counts; no other lock is taken inside it
@@ -104,7 +103,7 @@ def _room(run: Path, sizes: dict[Path, int]) -> float:
 
 
 def _root_of(run: Path) -> Path:
-    return run.parent.parent if (run.parent / _SWEEP_FILE).exists() else run.parent
+    return run.parent.parent if (run.parent / manifests.SWEEP_FILE).exists() else run.parent
 
 
 def _folders(root: Path) -> Iterator[Path]:
@@ -112,7 +111,7 @@ def _folders(root: Path) -> Iterator[Path]:
         for child in list(root.iterdir()):
             if os.path.isfile(child / manifests.FILE):
                 yield from [child / FOLDER] * (not os.path.islink(child / FOLDER))
-            elif os.path.isfile(child / _SWEEP_FILE):
+            elif os.path.isfile(child / manifests.SWEEP_FILE):
                 yield from _folders(child)
 
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbtrain.tracking.format import orders
-from nbtrain.tracking.format.manifest import STOP_FILE, Manifest, NewerFormatError
+from nbtrain.tracking.format.manifest import STOP_FILE, SWEEP_FILE, Manifest, NewerFormatError
 from nbtrain.tracking.read import catalog
 from nbtrain.tracking.storage.folder import Folder
 
-FILE = "sweep.json"
 FORMAT = 1
 
 
@@ -41,7 +40,7 @@ class SweepFolder:
     @classmethod
     def create(cls, root: Folder, name: str) -> "SweepFolder":
         state = SweepState(name, time.time())
-        return cls(catalog.claim(root, name, FILE, lambda suffix: _dumps(state))[0], state)
+        return cls(catalog.claim(root, name, SWEEP_FILE, lambda suffix: _dumps(state))[0], state)
 
     @classmethod
     def newest(cls, root: Folder, name: str) -> "SweepFolder | None":
@@ -51,8 +50,8 @@ class SweepFolder:
         return max(own, key=lambda one: one.state.created, default=None)
 
     def save(self) -> None:
-        self.folder.write(FILE, _dumps(self.state))
-        self.folder.publish(FILE, self.folder.local / FILE)
+        self.folder.write(SWEEP_FILE, _dumps(self.state))
+        self.folder.publish(SWEEP_FILE, self.folder.local / SWEEP_FILE)
 
     def take_stop(self) -> bool:
         """Whether somebody has asked for the whole sweep to stop."""
@@ -63,7 +62,7 @@ class SweepFolder:
 
 
 def request_stop(folder: Folder) -> None:
-    if not folder.is_shared or folder.read(FILE) is None:
+    if not folder.is_shared or folder.read(SWEEP_FILE) is None:
         raise ValueError("No order can reach that sweep. Use Interrupt.")
     orders.touch(folder.local / STOP_FILE)
 
@@ -73,7 +72,7 @@ def _dumps(state: SweepState) -> bytes:
 
 
 def read(folder: Folder) -> SweepState | None:
-    if (data := folder.read(FILE)) is None:
+    if (data := folder.read(SWEEP_FILE)) is None:
         return None
     try:
         own = json.loads(data)
@@ -90,6 +89,7 @@ def read(folder: Folder) -> SweepState | None:
             )
     except (ValueError, KeyError, TypeError):
         raise OSError(
-            f"{folder.path(FILE)} is damaged, so that sweep cannot be resumed. Its runs are whole."
+            f"{folder.path(SWEEP_FILE)} is damaged, so that sweep cannot be resumed. Its runs are "
+            "whole."
         ) from None
-    raise NewerFormatError(str(folder.path(FILE)), own["format"], FORMAT)
+    raise NewerFormatError(str(folder.path(SWEEP_FILE)), own["format"], FORMAT)

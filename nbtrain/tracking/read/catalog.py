@@ -105,7 +105,7 @@ def event_files(folder: Folder) -> dict[str, int]:
 def _is_ours(folder: Folder) -> bool:
     """Whether the folder is a run or a sweep, either of which may have any name."""
     try:
-        return any(folder.read(file) is not None for file in (manifests.FILE, "sweep.json"))
+        return any(folder.read(x) is not None for x in (manifests.FILE, manifests.SWEEP_FILE))
     except OSError:
         return False
 

@@ -140,7 +140,7 @@ def _is_same(a: dict[int, Recipe], b: dict[int, Recipe]) -> bool:
 def _parting(a: Reader, b: Reader) -> tuple[str | None, int | None, int]:
     """The metric that differs first, or else the leading one; that step; and the last step that
     both have. A training metric is one that has about as many steps as any."""
-    keys = [key for key in a.keys(records.SCALAR) if key in set(b.keys(records.SCALAR))]
+    keys = list(filter(set(b.keys(records.SCALAR)).__contains__, a.keys(records.SCALAR)))
     keys.sort(key=lambda key: key != "loss")
     evaluated = tuple(f"{name}/" for one in (a, b) for name in _evaluations(one))
     found: tuple[str | None, int | None] = None, None
@@ -150,8 +150,9 @@ def _parting(a: Reader, b: Reader) -> tuple[str | None, int | None, int]:
         x, y = (one.around(records.SCALAR, key, 0, min(limit, 2**62)) for one in (a, b))
         if x is None or y is None:
             continue
-        steps, i, j = np.intersect1d(x.steps, y.steps, assume_unique=True, return_indices=True)
-        first, second = records.as_floats(x.values[i]), records.as_floats(y.values[j])
+        if not np.array_equal(x.steps, y.steps):
+            x, y = x.where(np.isin(x.steps, y.steps)), y.where(np.isin(y.steps, x.steps))
+        steps, first, second = x.steps, records.as_floats(x.values), records.as_floats(y.values)
         differs = (first != second) & ~(np.isnan(first) & np.isnan(second)) & (steps <= limit)
         shared = max(shared, int(steps.max(initial=0)))
         found = (key, int(steps[differs][0])) if differs.any() else (found[0] or key, found[1])

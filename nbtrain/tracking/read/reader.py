@@ -19,7 +19,9 @@ from nbtrain.tracking.storage.folder import Folder
 _STEPPING = (records.SCALAR, *records.PICTURED)
 _LFS = b"version https://git-lfs"
 Summary = tuple[int, dict[str, Any], dict[str, int]]
-_P, _T, _R = ParamSpec("_P"), TypeVar("_T"), TypeVar("_R", bound="Reader")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_R = TypeVar("_R", bound="Reader")
 
 
 def at_once(query: Callable[Concatenate[_R, _P], _T]) -> Callable[Concatenate[_R, _P], _T]:

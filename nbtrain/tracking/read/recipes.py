@@ -44,7 +44,7 @@ def telling(runs: Sequence[Values], declared: Columns | None = None) -> Columns:
     found = differing(runs)
     kept: dict[tuple[Any, ...], str] = {}
     for key in sorted(found, key=lambda key: _rank(key, found[key])):
-        if not _follows(key, found, runs):
+        if not _follows(key, found):
             kept.setdefault((_partition(found[key]), _family(key, found[key])), key)
     for name, values in (declared or {}).items():
         beside = [pair for pair in kept if pair[0] == _partition(values)]
@@ -95,7 +95,7 @@ def _partition(values: Iterable[Any]) -> tuple[int, ...]:
     return tuple(numbers.setdefault(value, len(numbers)) for value in plain)
 
 
-def _follows(key: str, found: Columns, runs: Sequence[Values]) -> bool:
+def _follows(key: str, found: Columns) -> bool:
     """Whether other keys tell apart all the runs that this one does, and account for that."""
     values = found[key]
     causes: tuple[str, ...] = _FOLLOWS_FROM.get(key, ())

@@ -251,9 +251,7 @@ def _to_numpy(array: Any) -> np.ndarray:
     tensor = array.cpu().to_dense().resolve_conj()
     name = str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):  # numpy has no such types of its own
-        import ml_dtypes
-
-        return np.asarray(tensor.float().numpy().astype(getattr(ml_dtypes, name)))
+        return np.asarray(tensor.float().numpy().astype(records.dtype_named(name)))
     return np.asarray(tensor.numpy())
 
 

@@ -112,7 +112,6 @@ class Segments:
         self._to_board(self._encoder.rest())
 
     def close_board(self) -> None:
-        self.close()
         self.complete_board()
         self.board = None
 

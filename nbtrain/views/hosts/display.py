@@ -1,12 +1,11 @@
 """Shows a run while this process writes it."""
 
-import sys
 import threading
 import time
 
 from nbtrain._checks import warn
 from nbtrain.tracking.manage.source import RunSource
-from nbtrain.views.hosts import notebook
+from nbtrain.views.hosts import environment, notebook
 from nbtrain.views.model.follower import Listener
 from nbtrain.views.model.view_model import ViewModel
 from nbtrain.views.render import plain, text
@@ -35,7 +34,7 @@ def open_display(mode: str, source: RunSource, background: bool = False) -> Disp
     if mode == "widget":
         return _Widget(source, background)
     if mode == "text":
-        return _Bar(source) if getattr(sys.stdout, "isatty", bool)() else _Lines(source)
+        return _Bar(source) if environment.is_a_terminal() else _Lines(source)
     return Display() if mode == "none" or background else _AtTheEnd(source, mode)
 
 

@@ -20,6 +20,11 @@ def shell() -> Any:
     return shells.instance() if shells is not None and shells.initialized() else None
 
 
+def is_a_terminal() -> bool:
+    """A script may have replaced its output by an object that can only write."""
+    return bool(getattr(sys.stdout, "isatty", bool)())
+
+
 def kernel() -> Any:
     return shell() if getattr(shell(), "kernel", None) is not None else None
 

@@ -1,7 +1,6 @@
 """One line that says how far a long call has come, and that goes when the call ends."""
 
 import contextlib
-import sys
 import time
 from typing import Self
 
@@ -16,7 +15,7 @@ class ProgressLine:
 
     def __init__(self) -> None:
         self._is_shown = environment.display_mode("auto") in ("widget", "text")
-        self._is_redrawn = environment.kernel() is not None or sys.stdout.isatty()
+        self._is_redrawn = environment.kernel() is not None or environment.is_a_terminal()
         self._began, self._written, self._width = time.monotonic(), 0.0, 0
 
     def say(self, text: str, *, expected: float | None = None) -> None:

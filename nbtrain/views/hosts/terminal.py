@@ -1,6 +1,5 @@
 """A progress bar that redraws in place, below whatever the program prints."""
 
-import sys
 import time
 
 from rich.console import Console, Group
@@ -10,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nbtrain.tracking.manage.source import RunSource
+from nbtrain.views.hosts import environment
 from nbtrain.views.model.snapshot import Snapshot
 from nbtrain.views.model.view_model import ViewModel
 from nbtrain.views.render import tables, text
@@ -43,7 +43,7 @@ class Screen:
 def watch(source: RunSource) -> str:
     """Follow a run that another process writes, until it ends. Returns its status."""
     view_model = ViewModel([source], compare=False)
-    screen = Screen() if sys.stdout.isatty() else None
+    screen = Screen() if environment.is_a_terminal() else None
     printed = -text.LINE_PERIOD
     try:
         while True:

@@ -20,7 +20,7 @@ OVERVIEW_CELLS = 64 * 64
 
 @np.errstate(all="ignore")
 def draw(
-    record: records.Record, room: int, window: Window | None = None, *, as_mask: bool = False
+    record: records.Record, room: int, window: Window | None = None, as_mask: bool = False
 ) -> Picture:
     """The picture of a record with one step. An array is whole if it fits in `room` bytes and has
     no `window`."""

@@ -141,7 +141,6 @@ class RunView:
     progress: Progress
     config: dict[str, str]
     provenance: dict[str, str]
-    summary: dict[str, float]
     recipe: dict[str, str]
     kind: str  # the same for runs that are seeds of one another, and empty without a recipe
     version: str = ""  # differs whenever the run has changed

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -46,8 +45,8 @@ class TensorHistory:
         @functools.cache
         def picture(i: int) -> tuple[int, Drawing, int]:
             step, own = int(record.steps[i]), record.where([i])  # a copy
-            lazy = functools.cache(functools.partial(_draw, own, self._room // 4))
-            if (size := _nbytes(own.values[0])) <= _LAZY_BYTES:
+            lazy = functools.cache(functools.partial(draw, own, self._room // 4, None))
+            if (size := records.nbytes(own.values)) <= _LAZY_BYTES:
                 return step, lazy, size
             is_open = record.kind == records.IMAGE and self._may_be_masks
             drawn = [lazy(False), lazy(is_open)]  # now, so that the large value is not kept
@@ -76,10 +75,8 @@ class TensorHistory:
         """The newest picture, and as many earlier ones, evenly spaced, as fit in `budget` bytes."""
         kept = [functools.partial(lazy, self.are_masks) for _, lazy in self._pictures]
         newest, steps = _coarse(kept[-1](), budget), list(self._steps)
-        left, usual = (
-            budget - newest.size,
-            max((kept[i]() for i in (-1, 0, len(kept) // 2)), key=_size),
-        )
+        left = budget - newest.size
+        usual = max((kept[i]() for i in (-1, 0, len(kept) // 2)), key=lambda one: one.size)
         whole = left // usual.size >= min(_LEAST_WHOLE, len(kept) - 1)
         share = budget if whole else left // max(1, min(len(kept) - 1, _LEAST_PICTURES))
         count = min(len(kept), 1 + max(0, left) // _coarse(usual, share).size)
@@ -103,21 +100,9 @@ class TensorHistory:
         return pictures, annotations.read_labels(newest * (len(newest) < room))
 
 
-def _draw(record: Record, room: int, as_mask: bool) -> Picture:
-    return draw(record, room, as_mask=as_mask)
-
-
-def _size(picture: Picture) -> int:
-    return picture.size
-
-
 def _coarse(picture: Picture, budget: int) -> Picture:
     if picture.form == "table":
         return table_pictures.within(picture, budget)
     if picture.form != "array" or picture.window is not None or picture.size <= budget:
         return picture
     return part_of(picture, None, int(np.clip(budget // 4, 256, OVERVIEW_CELLS)))
-
-
-def _nbytes(value: Any) -> int:
-    return len(value) if isinstance(value, str) else int(value.nbytes)

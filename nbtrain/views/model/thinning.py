@@ -207,8 +207,7 @@ class SharedSample:
     def add(self, steps: np.ndarray, values: np.ndarray) -> None:
         self._steps = np.concatenate([self._steps, steps])
         self._values = np.concatenate([self._values, values])
-        if self.share < 1 or len(self._steps) > self._limit:
-            self._steps, self._values = self.at(self.share)
+        self._steps, self._values = self.at(self.share)
         while len(self._steps) > self._limit:
             self.share /= 2
             self._steps, self._values = self.at(self.share)

@@ -212,7 +212,6 @@ def _header(
     provenance = dict(manifest.provenance)
     if devices := provenance.get("devices"):
         provenance["devices"] = ", ".join(f"{n} x {kind}" for kind, n in Counter(devices).items())
-    summary = list(manifest.summary.items())[:room]
     return RunView(
         name=manifest.name,
         base_name=manifest.base_name,
@@ -229,9 +228,6 @@ def _header(
         version=f"{zlib.crc32(repr(follower.version).encode(errors='replace')):x}",
         history=f"{manifest.id} {follower.restarts}",
         provenance=texts({key: value for key, value in provenance.items() if value}),
-        summary={
-            k: float(v) if type(v) is not int or abs(v) < 1e308 else np.inf for k, v in summary
-        },
     )
 
 

@@ -107,13 +107,14 @@ def _heat(
     low, high = (float(pick(values, where=finite, initial=0)) for pick in (np.min, np.max))
     low, high = (not ends and _narrow_range(values)) or (low, high)
     shades, largest = _shades(values, low, high), max(high, -low) or 1
-    digits = 3 + int(np.log10(largest / ((high - low) or largest)))
+    digits = 3 + int(np.log10(max(1, largest / ((high - low) or largest))))
     width = (_RIGHT - _LEFT) / values.shape[1]
     height = float(np.clip(width, 60 / len(values), min(22, 226 / len(values))))
     bottom = _TOP + height * len(values)
+    bar = 4 * np.linspace(high / 4, low / 4, 64)  # as their distance may overflow
     parts = [
         _image(shades, _LEFT, _RIGHT - _LEFT, bottom),
-        _image(_shades(np.linspace(high, low, 64)[:, None], low, high), _RIGHT + 10, 9, bottom),
+        _image(_shades(bar[:, None], low, high), _RIGHT + 10, 9, bottom),
         text(_RIGHT + 23, _TOP + 7, number(ends[1] if ends else high, digits)),
         text(_RIGHT + 23, bottom, number(ends[0] if ends else low, digits)),
         *(text(_LEFT - 4, _TOP + at * height + 3, name, 'text-anchor="end"') for at, name in rows),

@@ -145,6 +145,7 @@ EMPTY = [None, {}, [], (None, None), {"x": []}, {"x": X[:0], "id": [], "n": 1}, 
 @given(
     st.lists(st.tuples(st.integers(0, 6), st.sampled_from(EMPTY)), min_size=1), st.integers(1, 11)
 )
+@pytest.mark.slow
 def test_empty_batches_are_passed_over_also_across_a_resume(gaps, stop):
     data = [{"x": np.full(2, x)} for x in X]
     for index, empty in gaps:

@@ -48,6 +48,7 @@ def job(rate, seed, optimizer=cosine, devices=2):
     return trainer
 
 
+@pytest.mark.slow
 def test_a_second_trainer_compiles_nothing_and_has_the_bits_of_a_fresh_process(compilations):
     job(0.01, seed=0)
     assert chunk_programs(compilations) == 4
@@ -63,6 +64,7 @@ def test_a_second_trainer_compiles_nothing_and_has_the_bits_of_a_fresh_process(c
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.first_case
 def test_other_numbers_in_an_optimizer_compile_nothing_and_take_effect(name, compilations):
     batches, make = [jobs.rows(8, seed) for seed in range(8)], OPTIMIZERS[name]
     jobs.net_trainer(optimizer=make(0.01)).fit(batches, epochs=1, save_every=False)
@@ -128,6 +130,7 @@ def test_a_setting_of_jax_is_part_of_the_program(compilations):
 
 
 @pytest.mark.parametrize("inside", ["nothing", "a callback", "a jitted table"])
+@pytest.mark.first_case
 def test_the_cache_keeps_no_model_and_no_data_alive(inside):
     def train():
         table, rows = jnp.ones(2**19), jobs.rows(16)
@@ -259,3 +262,12 @@ def test_auto_learns_the_speed_of_each_program(monkeypatch):
     assert lengths(short[:10] + [np.zeros((2, 99), np.float32)] * 10) == [10, 1, 9]
     trainer.update(loss_fn=lambda model, batch: jobs.echo(model, jnp.sin(batch)))
     assert lengths(short) == [1, 39]
+
+
+def test_explain_and_debug_compile_only_once(compilations):
+    trainer, data = jobs.net_trainer(), nbtrain.Arrays(jobs.rows(24), 8)
+    trainer.fit(data, steps=3)
+    first = trainer.explain(3).examples, trainer.debug(data)[0]
+    compilations.clear()
+    assert trainer.explain(3).examples.equals(first[0])
+    assert np.array_equal(trainer.debug(data)[0], first[1]) and not compilations

@@ -55,6 +55,7 @@ def test_a_short_epoch_and_its_evaluation_take_one_dispatch_for_each_shape(
 
 
 @pytest.mark.parametrize("room", [2**24, 100])
+@pytest.mark.slow
 def test_a_pass_with_a_short_batch_gives_the_same_bits_wherever_it_is_cut(room, monkeypatch):
     def loss_fn(model, batch, key, step):
         loss, metrics = jobs.classify(model, batch)

@@ -65,6 +65,7 @@ def stateless_loop(model, batches):
 
 
 @pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.first_case
 def test_dropout_and_batch_norm_match_keras_own_loop(devices):
     model, plain = build(), build()
     trainer = make(model, devices)
@@ -79,6 +80,7 @@ def test_dropout_and_batch_norm_match_keras_own_loop(devices):
     np.testing.assert_allclose(predicted, model.predict(BATCHES[0]["x"], verbose=0), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_built_again_resumes_forks_and_loads_under_the_same_names():
     whole = make(name="whole")
     whole.fit(BATCHES, max_steps=6)
@@ -112,6 +114,7 @@ def test_names_of_the_users_own_stay():
     assert safetensors.numpy.load_file(path)["dense_1.kernel"].shape == (8, 4)
 
 
+@pytest.mark.slow
 def test_keras_own_flags_and_edits_count():
     model = build()
     model.layers[0].trainable = model.layers[1].trainable = False

@@ -33,6 +33,7 @@ def test_an_nnx_optimizer_is_the_users_own():
     jobs.assert_close(model, reference)
 
 
+@pytest.mark.slow
 def test_watch_records_the_gradient_norm_and_histograms():
     trainer = jobs.net_trainer(8, watch=("grad_norm", "weights"))
     run = trainer.fit(DATA, epochs=2, save_every=False)
@@ -157,6 +158,7 @@ def test_own_variables_are_kept_and_new_ones_are_not():
     assert not hasattr(trainer.model, "inputs")
 
 
+@pytest.mark.slow
 def test_a_linen_model_through_the_bridge():
     class Linen(flax.linen.Module):
         @flax.linen.compact
@@ -232,6 +234,7 @@ def test_bad_arguments(arguments, options, message):
         nbtrain.Trainer(jobs.Counter(), *arguments, **options)
 
 
+@pytest.mark.slow
 def test_a_gan_through_from_step():
     class Gan(nnx.Module):
         def __init__(self, rngs):
@@ -267,6 +270,7 @@ def test_a_gan_through_from_step():
     jobs.assert_same_bits(make().model, trainer.model)
 
 
+@pytest.mark.slow
 def test_a_masked_token_model_through_weighted():
     class Filler(nnx.Module):
         def __init__(self):
@@ -328,6 +332,7 @@ def test_predict_keeps_every_row_in_order():
         trainer.predict(data, lambda model, batch: batch["x"].sum())
 
 
+@pytest.mark.slow
 def test_debug_sees_values_and_changes_nothing(tmp_path):
     seen = []
 

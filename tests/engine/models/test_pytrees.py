@@ -49,6 +49,7 @@ def squared(params, batch):
 
 @each(Nnx, Linen, Equinox, TrainState)
 @pytest.mark.parametrize("devices", [*slow(1), 8])
+@pytest.mark.first_case
 def test_it_matches_the_librarys_own_loop_and_resumes_to_the_same_bits(library, devices):
     options = {"mesh": jobs.mesh(devices), "resume": True}
     whole = library.trainer(name="whole", **options)
@@ -160,6 +161,7 @@ def test_what_a_callback_keeps_stays_valid_and_what_it_assigns_counts():
     assert trainer.model == {"w": 104}
 
 
+@pytest.mark.slow
 def test_a_static_leaf_may_be_edited_and_equinoxs_state_may_be_used():
     trainer = Equinox().trainer(mesh=jobs.mesh(1))
     trainer.fit(BATCHES, steps=1, save_every=False)
@@ -206,6 +208,7 @@ def test_linens_partitioning_is_followed():
 
 
 @pytest.mark.parametrize("kind", ["nnx", "dict", "microbatches"])
+@pytest.mark.first_case
 def test_lbfgs_reaches_the_least_squares_solution(kind):
     model, loss_fn = line(), squared
     if kind == "nnx":

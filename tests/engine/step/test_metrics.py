@@ -123,6 +123,7 @@ def test_bad_results_are_explained(returned, message):
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 100])
+@pytest.mark.first_case
 def test_divergence_names_the_step_and_the_replica(chunk):
     trainer, data = jobs.net_trainer(8), jobs.rows(320)
     data["x"][6 * 16 + 5] = np.nan

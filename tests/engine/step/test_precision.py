@@ -86,6 +86,7 @@ def stored(trainer):
         pytest.param("nnx", 8, {"fsdp": True, "accumulate": 2}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.first_case
 def test_all_three_equal_a_plain_loop(dtype, kind, devices, options, monkeypatch):
     def agree(tolerance=2e-5 if devices == 1 else 2e-4):  # replicas add in another order
         np.testing.assert_allclose(stored(trainer), [plain.master, plain.average], atol=tolerance)
@@ -150,6 +151,7 @@ def test_sampling_under_jit_changes_nothing(donate):
     np.testing.assert_array_equal(stored(sampled), stored(quiet))
 
 
+@pytest.mark.slow
 def test_a_small_rate_moves_bfloat16_weights_as_it_moves_float32_ones():
     def fall(dtype, **options):
         model = jobs.Net()

@@ -13,8 +13,8 @@ from benchmarks.timing import figure, in_kernel, interleave, ratios, seconds, ta
 _EPOCHS, _BATCH, _EVAL_BATCH = 20, 64, 256
 
 
-def _jobs() -> dict[str, Any]:
-    """Each builds the model and fits it, every time with another rate."""
+def _jobs() -> dict[str, tuple[Any, Any]]:
+    """Each is a function that builds the model, and one that fits it, always with another rate."""
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
     import optax
@@ -27,16 +27,15 @@ def _jobs() -> dict[str, Any]:
         getattr(nbtrain, name)
     rates = (3e-3 * 1.01**i for i in itertools.count())
 
-    def ours(**options: Any) -> None:
+    def ours(model: Any, **options: Any) -> None:
         data, held_out = (
             nbtrain.Arrays(train, _BATCH, shuffle=True),
             nbtrain.Arrays(test, _EVAL_BATCH),
         )
-        trainer = nbtrain.Trainer(mlp(64, 64), optax.adam(next(rates)), loss_fn, name="digits")
+        trainer = nbtrain.Trainer(model, optax.adam(next(rates)), loss_fn, name="digits")
         trainer.fit(data, epochs=_EPOCHS, eval_data=held_out, display="widget", **options)
 
-    def theirs(steps_per_execution: int) -> None:
-        model = keras_mlp(64, 64, keras)
+    def theirs(steps_per_execution: int, model: Any) -> None:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         adam = keras.optimizers.Adam(next(rates))
         model.compile(adam, loss, steps_per_execution=steps_per_execution)
@@ -44,18 +43,27 @@ def _jobs() -> dict[str, Any]:
         held_out["validation_batch_size"] = _EVAL_BATCH
         model.fit(train["image"], train["label"], _BATCH, _EPOCHS, verbose=0, **held_out)
 
-    jobs = {"nbtrain": ours, "unsaved": functools.partial(ours, save_every=False)}
-    return jobs | {f"keras {size}": functools.partial(theirs, size) for size in (11, 22)}
+    in_flax, in_keras = functools.partial(mlp, 64, 64), functools.partial(keras_mlp, 64, 64, keras)
+    fits = {"nbtrain": ours, "unsaved": functools.partial(ours, save_every=False)}
+    peers = {f"keras {size}": (in_keras, functools.partial(theirs, size)) for size in (11, 22)}
+    return {name: (in_flax, fit) for name, fit in fits.items()} | peers
 
 
-def first_fit(peer: str, cache: str) -> float:
-    """Seconds for the README's job in a new process, once its imports are done."""
+def _time(build: Any, fit: Any) -> tuple[float, float]:
+    """Seconds for the whole job, and for all but building the model."""
+    models = list[Any]()
+    building = seconds(lambda: models.append(build()))
+    return building + (fitting := seconds(fit, *models)), fitting
+
+
+def first_fit(peer: str, cache: str) -> tuple[float, float]:
+    """The README's job in a new process, once its imports are done."""
     os.environ |= {"NBTRAIN_CACHE": "1" if cache else "0", "XDG_CACHE_HOME": cache}
-    return seconds(_jobs()[peer])
+    return _time(*_jobs()[peer])
 
 
 def readme_job(rounds: int) -> dict[str, list[float]]:
-    contenders = {name: functools.partial(seconds, job) for name, job in _jobs().items()}
+    contenders = {name: lambda job=job: _time(*job)[0] for name, job in _jobs().items()}
     interleave(contenders, 1)  # the cell's first run
     return interleave(contenders, rounds)
 
@@ -116,10 +124,15 @@ def run(rounds: int) -> str:
         cases = {"warm": ("nbtrain", folder), "cold": ("nbtrain", ""), "keras": (best, "")}
         new = {k: functools.partial(in_kernel, "rerun", "first_fit", *x) for k, x in cases.items()}
         new["warm"]()
-        first = interleave(new, 3)
-    for name, title in ("warm", "In a new process"), ("cold", "… with an empty cache"):
-        gain = figure(ratios(first["keras"], first[name]), 2 if name == "warm" else None)
-        rows.append([title, figure(first[name]), figure(first["keras"]), gain])
+        first: dict[str, Any] = interleave(new, 3)
+    for name, part, title in (
+        ("warm", 1, "Its first fit in a new process"),
+        ("warm", 0, "… with building the model"),
+        ("cold", 1, "The first fit, with an empty cache"),
+    ):
+        own, theirs = ([pair[part] for pair in first[peer]] for peer in (name, "keras"))
+        gain = figure(ratios(theirs, own), 2 if (name, part) == ("warm", 1) else None)
+        rows.append([title, figure(own), figure(theirs), gain])
     keras = f"Keras (`steps_per_execution={best.split()[1]}`), s"
     tables = [table(["The README's job, run again", "nbtrain, s", keras, "nbtrain ×"], rows)]
     rows = []

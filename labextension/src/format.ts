@@ -31,7 +31,7 @@ export function inCell(value: number): string[] {
   );
   const texts =
     size >= 1000
-      ? [`${Math.round(value)}`, short(value), short(Number(value.toPrecision(2)))]
+      ? [`${Math.round(value)}`, short(value), short(toDigits(value, 2))]
       : Number.isInteger(value)
         ? [`${value}`]
         : size >= 10
@@ -40,6 +40,12 @@ export function inCell(value: number): string[] {
   return size && (size < 0.01 || size >= 1e6)
     ? [...texts, value.toExponential(0).replace("+", "")]
     : texts;
+}
+
+/** Rounded, unless that would pass the largest number. */
+function toDigits(value: number, digits: number): number {
+  const rounded = Number(value.toPrecision(digits));
+  return Number.isFinite(rounded) ? rounded : value;
 }
 
 /** The fewest that give the value back, as a float32 if it is one. */
@@ -79,7 +85,7 @@ export function short(value: number): string {
 /** An axis label: no trailing zeros, and enough digits to tell neighbours apart. */
 export function tick(value: number, digits = 10): string {
   if (!Number.isFinite(value)) return number(value);
-  const rounded = Number(value.toPrecision(digits));
+  const rounded = toDigits(value, digits);
   const size = Math.abs(rounded);
   return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : `${rounded}`;
 }

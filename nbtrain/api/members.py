@@ -16,6 +16,7 @@ from nbtrain._checks import warn
 from nbtrain.api import fitting
 from nbtrain.api.callbacks import EarlyStopping
 from nbtrain.api.trainer import Trainer
+from nbtrain.engine import interrupts
 from nbtrain.engine.data.arrays import Arrays
 from nbtrain.engine.live import LiveState
 from nbtrain.fit.args import FitArgs
@@ -81,10 +82,23 @@ class SweepLoop:
         # By a variable's id, the array that a member's training has left in it.
         self._written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._has_trained = any(source.known.step for source in rounds.sources())
-        self._is_stopping = False
+        self._is_stopping = self._is_making = False
         self._signal = 0
 
     def run(self) -> list[RunSource]:
+        with interrupts.handled_by(self._on_interrupt):
+            self._play_all()
+        self._tell()
+        return self._rounds.sources()
+
+    def _on_interrupt(self) -> None:
+        """Outside of a blocking fit. It breaks only into the user's code, where it leaves no run
+        half begun."""
+        self._is_stopping, self._signal = True, ending.INTERRUPT
+        if self._is_making or interrupts.allowed.is_set:
+            raise KeyboardInterrupt
+
+    def _play_all(self) -> None:
         rounds = self._rounds
         try:
             with provenance.collected_once():
@@ -103,8 +117,6 @@ class SweepLoop:
             self._wait_until_at_most(0)
             rounds.end()
             self._display.close()
-        self._tell()
-        return rounds.sources()
 
     def _play(self, halt: float | None) -> None:
         """One round."""
@@ -122,17 +134,14 @@ class SweepLoop:
     def _wait_until_at_most(self, count: int) -> None:
         """Look after the members in the background, until only so many are left."""
         while True:
-            try:
-                for mesh, one in list(self._beside.items()):
-                    if one.runner.is_over():
-                        next(self._beside.pop(mesh).turn, None)
-                    else:
-                        self._watch(one.member, one.runner)
-                if len(self._beside) <= count:
-                    return
-                time.sleep(_POLL_SECONDS)
-            except KeyboardInterrupt:
-                self._is_stopping, self._signal = True, ending.INTERRUPT
+            for mesh, one in list(self._beside.items()):
+                if one.runner.is_over():
+                    next(self._beside.pop(mesh).turn, None)
+                else:
+                    self._watch(one.member, one.runner)
+            if len(self._beside) <= count:
+                return
+            time.sleep(_POLL_SECONDS)
 
     def _take_turn(self, member: Member, halt: float | None, mesh: Mesh | None) -> Iterator[Runner]:
         """Train a member for one round. If it goes to the background, this yields its runner, and
@@ -200,7 +209,11 @@ class SweepLoop:
 
     def _made(self, member: Member, mesh: Mesh | None) -> tuple[Trainer, FitArgs]:
         with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
-            made = self._make(**member.config)
+            try:
+                self._is_making = True
+                made = self._make(**member.config)
+            finally:
+                self._is_making = False
         trainer, own = made if isinstance(made, tuple) and len(made) == 2 else (made, {})
         if not isinstance(trainer, Trainer) or not isinstance(own, Mapping):
             raise TypeError(

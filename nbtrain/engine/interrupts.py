@@ -48,19 +48,36 @@ def interruptible(function: Callable[..., T], *args: Any) -> T:
 
 
 @contextlib.contextmanager
-def held_back() -> Iterator[None]:
-    """An Interrupt lands after this block. Inside, it would leave a state half moved, or be lost in
-    a finalizer."""
-    before, heard = signal.getsignal(signal.SIGINT), list[int]()
+def handled_by(handler: Callable[[], None]) -> Iterator[None]:
+    """Give Interrupts to this function meanwhile, if they can land on this thread."""
+    before = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(before):
         yield
         return
-    signal.signal(signal.SIGINT, lambda number, frame: heard.append(number))
+    signal.signal(signal.SIGINT, lambda number, frame: handler())
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
-        if heard:
+
+
+@contextlib.contextmanager
+def held_back(*, unless_allowed: bool = False) -> Iterator[None]:
+    """An Interrupt lands after this block. Inside, it would leave a state half moved, or be lost in
+    a finalizer. With `unless_allowed`, it also lands in what is `interruptible`."""
+    is_heard = False
+
+    def hear() -> None:
+        nonlocal is_heard
+        is_heard = True
+        if unless_allowed and allowed.is_set:
+            raise KeyboardInterrupt
+
+    try:
+        with handled_by(hear):
+            yield
+    finally:
+        if is_heard:
             signal.raise_signal(signal.SIGINT)
 
 

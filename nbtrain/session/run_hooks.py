@@ -89,6 +89,9 @@ class RunHooks(Hooks):
             self._live.update(row_losses=handle.rows.begin(handle.row_losses(), data))
         self._journal.begin_fit(options)
         self._recipes.begin_fit()
+        if options.background and self._display and (spec := options.feed.spec()):
+            # Now, since the sweep's next `make` may change what the recipe reads.
+            self.before_program(self._executor.programs.trace(options.steps.train, spec))
         if not (adapter := self._live.adapter).is_immutable:
             trained[id(adapter.model)] = adapter.model
 

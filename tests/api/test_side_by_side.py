@@ -10,6 +10,8 @@ import pytest
 from flax import nnx
 
 import nbtrain
+from nbtrain.fit.loop import Fit
+from nbtrain.tracking.write.folder_writer import FolderWriter
 from tests import jobs
 from tests.support import eventually, slow
 
@@ -79,3 +81,37 @@ def test_what_is_refused():
     with pytest.raises(ValueError, match="share model.body.*nnx.clone"):
         sweep(sharing)
     assert [run.status for run in nbtrain.runs()] == ["stopped"]
+
+
+def test_an_interrupt_while_a_member_begins_leaves_it_stopped(monkeypatch):
+    def interrupted(writer, **options):
+        monkeypatch.setattr(FolderWriter, "hold", hold)
+        hold(writer, **options)
+        signal.raise_signal(signal.SIGINT)
+
+    def sweep():
+        return nbtrain.sweep(make, {"seed": range(2)}, DATA, steps=900, devices=1, resume=True)
+
+    hold = FolderWriter.hold
+    monkeypatch.setattr(FolderWriter, "hold", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sweep()
+    assert [run.status for run in nbtrain.runs()] == ["stopped"]
+    assert [(run.status, run.step) for run in sweep()] == [("finished", 900)] * 2
+
+
+def test_the_recipe_has_the_arrays_of_its_own_make(monkeypatch):
+    def filling(value):
+        table[:] = value
+        return nbtrain.Trainer(jobs.Net(), jobs.sgd(), lambda *x: jobs.classify(*x)[0] * table)
+
+    def late(fit):
+        eventually(lambda: table[0] == 2)
+        return start(fit)
+
+    spare, start = np.zeros(32, np.float32), Fit.start
+    table = spare[-spare.ctypes.data % 64 // 4 :][:16]  # JAX takes an aligned one without a copy
+    alone = filling(1).fit(DATA, steps=1, save_every=False).recipe["constants"]
+    monkeypatch.setattr(Fit, "start", late)
+    runs = nbtrain.sweep(filling, {"value": [1, 2]}, DATA, steps=1, devices=1, save_every=False)
+    assert runs[0].recipe["constants"] == alone != runs[1].recipe["constants"]

@@ -23,6 +23,7 @@ from nbtrain.cli import main
 from nbtrain.session.runners import signals
 from nbtrain.tracking.format import orders
 from nbtrain.tracking.format.orders import Order
+from nbtrain.tracking.write.folder_writer import FolderWriter
 from tests import jobs
 from tests.jobs import counter_trainer, numbered
 from tests.kernel import kernel
@@ -486,3 +487,15 @@ def test_a_half_imported_library_does_not_end_a_fit(monkeypatch):
         monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
     trainer.fit(lambda: iter(jobs.numbered(3)), steps=5, background=True, save_every=False)
     assert trainer.wait(60).status == "finished"
+
+
+def test_an_interrupt_while_it_begins_lands_once_it_runs(monkeypatch):
+    def interrupted(writer, **options):
+        hold(writer, **options)
+        signal.raise_signal(signal.SIGINT)
+
+    trainer, hold = counter_trainer(), FolderWriter.hold
+    monkeypatch.setattr(FolderWriter, "hold", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(DATA, steps=5, background=True)
+    assert (trainer.wait(90).status, trainer.step) == ("finished", 5)

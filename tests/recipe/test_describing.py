@@ -280,3 +280,37 @@ def test_a_recipe_that_cannot_be_taken_fails_no_fit():
     with pytest.warns(UserWarning, match="recipe could not be taken"):
         run = trained(trainer, jobs.numbered(1))
     assert (run.status, run.recipe) == ("finished", {})
+
+
+class Schedule:
+    def __init__(self, rate):
+        self.rate = rate
+
+    def __call__(self, count):
+        return self.rate / (1 + count)
+
+
+def with_a_slope(slope):
+    tanh = jax.custom_jvp(jnp.tanh)
+    tanh.defjvps(lambda tangent, answer, x: slope * tangent)
+    return {"loss_fn": lambda params, batch: tanh(jobs.squared_error(params, batch))}
+
+
+HIDDEN = {
+    "an object": lambda rate: {"optimizer": optax.sgd(Schedule(rate))},
+    "under jit": lambda rate: {"optimizer": optax.sgd(jax.jit(lambda count: rate / (1 + count)))},
+    "a table": lambda rate: {"optimizer": optax.sgd(lambda i, t=jnp.full(9, rate): t[i])},  # noqa: B008
+    "defjvps": with_a_slope,
+}
+
+
+@pytest.mark.parametrize("job", HIDDEN.values(), ids=HIDDEN)
+def test_a_number_that_only_the_update_shows(job):
+    a, b, c = (trained(line_trainer(**job(number))) for number in (0.1, 0.1, 0.2))
+    assert a.recipe["update"] == b.recipe["update"] != c.recipe["update"]
+
+
+def test_injected_schedules_keep_their_names():
+    schedules = {k: optax.linear_schedule(x, 0, 4) for k, x in [("learning_rate", 1), ("b1", 0.5)]}
+    recipe = trained(line_trainer(optax.inject_hyperparams(optax.adam)(**schedules))).recipe
+    assert_has(recipe, optimizer__learning_rate__init_value=1, optimizer__b1__init_value=0.5)

@@ -84,13 +84,13 @@ export class Surface {
   colourBar({ left, top, width, height }: Box, low: number, high: number): void {
     const bar = { left: left + width + 8, top, width: 8, height };
     for (let y = 0; y < height; y++) {
-      const value = high - ((high - low) * (y + 0.5)) / height;
+      const value = high * (1 - (y + 0.5) / height) + low * ((y + 0.5) / height);
       this.shade({ ...bar, top: top + y, height: 1 }, value, [low, high]);
     }
     this.outline(bar, 0.25);
     for (const value of high > low ? roundTicks(low, high, height > 90 ? 4 : 2) : [low]) {
       const y = top + (height * (high - value)) / (high - low || 1);
-      this.text(tick(value, 6), bar.left + 12, y, "left");
+      this.text(tick(value, high > low ? 10 : 6), bar.left + 12, y, "left");
     }
   }
 
@@ -99,7 +99,7 @@ export class Surface {
     for (const value of roundTicks(low, high, 5)) {
       const y = top + (height * (high - value)) / (high - low);
       this.fill({ left, top: Math.round(y), width, height: 1 }, "#888", 0.2);
-      this.text(tick(value, 6), left - 5, y, "right");
+      this.text(tick(value), left - 5, y, "right");
     }
   }
 }

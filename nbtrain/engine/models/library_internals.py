@@ -65,7 +65,7 @@ def variables_of_part(part: Any) -> dict[str, Any]:
     found = closure_of(part.init) | closure_of(part.update)
     found |= {name.lstrip("_"): value for name, value in own.items()}
     for name in ("numeric_hps", "sched_hps", "other_hps"):  # of `inject_hyperparams`
-        found |= found.pop(name, {})
+        found |= {k: getattr(x, "schedule_fn", x) for k, x in found.pop(name, {}).items()}
     if (schedule := found.pop("step_size_fn", None)) is not None:
         found["learning_rate"] = closure_of(schedule).get("learning_rate", schedule)
     return found

@@ -1,6 +1,8 @@
 """An optimizer in words: its parts and their numbers, which Optax keeps in closures alone."""
 
+import inspect
 import math
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -74,7 +76,10 @@ def _value(value: Any, key: str, code: UserCode, depth: int) -> dict[str, Any]:
         inner = value if isinstance(value, Mapping) else dict(enumerate(value))
     elif callable(value):
         found = {key: function_name(value)}
-        inner = {} if code.add(getattr(value, "func", value)) else closure_of(value)
+        function = inspect.unwrap(getattr(value, "func", value))  # of a `partial`, or under `jit`
+        if not inspect.isroutine(function):
+            function = types.MethodType(type(function).__call__, function)
+        inner = {} if code.add(function) else closure_of(value)
         inner = {**inner, **getattr(value, "keywords", {})}
     else:  # such as labels, or a long mask
         code.is_incomplete = True

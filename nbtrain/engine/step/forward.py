@@ -12,7 +12,7 @@ from nbtrain.engine.jax_internals import walk
 from nbtrain.engine.models import layers
 from nbtrain.engine.step import objective
 from nbtrain.engine.step.metrics import Values
-from nbtrain.engine.step.tracing import trace
+from nbtrain.engine.step.tracing import is_nested, trace
 from nbtrain.engine.user_code import UserCode
 
 Function = Callable[[list[Any], Any], tuple[dict[int, Any], Values]]
@@ -48,6 +48,12 @@ class Forward:
         """Whether it has a derivative's rule that is not JAX's. The jaxpr does not show that rule,
         which may close over values that are gone once the trace is over."""
         return any(map(jax_internals.has_own_rule, walk(self.traced.jaxpr)))
+
+    @property
+    def has_users_rules(self) -> bool:
+        """Whether the user has written any rule, be it one that JAX wraps, as `defjvps` does."""
+        rules = (rule for eqn in walk(self.traced.jaxpr) for rule in jax_internals.rules_of(eqn))
+        return self.has_own_rules or any(is_nested(eqn) for rule in rules for eqn in walk(rule))
 
     def objective(self, names: Sequence[str], *, of_the_loss: bool) -> objective.Digest:
         """A digest of the loss's computation, or else of the changed leaves', without Optax's

@@ -64,7 +64,7 @@ def trace(function: Callable[..., Any], leaves: Sequence[Any], *args: Any) -> Tr
     make = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)
     with current_code():
         jaxpr, (changes, result) = make(*jax.tree.map(struct_of, (list(leaves), *args)))
-    if any(map(_is_nested, jax_internals.walk(jaxpr))):
+    if any(map(is_nested, jax_internals.walk(jaxpr))):
         _Caches.give_up()
     # The shapes that an older JAX returns have lost their weak types.
     changes = dict(zip(sorted(changes), map(struct_of, jaxpr.out_avals), strict=False))
@@ -94,7 +94,7 @@ def current_code() -> Iterator[None]:
         _caches.is_entered = False
 
 
-def _is_nested(eqn: Any) -> bool:
+def is_nested(eqn: Any) -> bool:
     """Whether the user's code made it within the trace of a library's function, as under
     `jnp.piecewise`."""
     by_user = False

@@ -62,7 +62,7 @@ def of_the_step(
     with jax.set_mesh(live.mesh.jax_mesh):
         layers = Layers(graph.outline())
     values = _optimizers(live, layers, forward)
-    has_own_update = forward.has_own_rules or code.is_incomplete or not step.needs_loss
+    has_own_update = forward.has_users_rules or code.is_incomplete or not step.needs_loss
     found = sources.of(function for _, function in code.functions)
     if set(graph.params) - set(graph.trainable):
         values["trainable"] = _listed([short(graph.names[i]) for i in graph.trainable])
@@ -123,7 +123,8 @@ def _update_of(program: ChunkProgram) -> str:
     jaxpr, count = program.step.jaxpr, len(program.written)
     inputs = list(map(str, range(len(jaxpr.in_avals))))
     outputs = [str(i) if i < count else None for i in range(len(jaxpr.out_avals))]
-    return objective.digest(jaxpr, inputs, outputs, with_optimizer=True).text
+    text, arrays = objective.digest(jaxpr, inputs, outputs, with_optimizer=True)
+    return digests.of_all([text, *sorted(map(_digest_of, arrays))])
 
 
 def _limited(model: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbtrain._checks import notice
 from nbtrain.engine import thread_settings
+from nbtrain.engine.interrupts import held_back
 from nbtrain.fit.loop import Events
 from nbtrain.session.resume import RunSpec
 from nbtrain.session.runners import exiting
@@ -29,7 +30,7 @@ class BackgroundRunner(Runner):
     _has_a_thread = False
 
     def run(self, trainer: Any, course: Events) -> Events:
-        with _out_of_interrupts_way():
+        with held_back(unless_allowed=True), _out_of_interrupts_way():
             self.begin(trainer)
             self._name = name_of(trainer)
             with self.status:

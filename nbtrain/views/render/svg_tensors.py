@@ -115,8 +115,8 @@ def _heat(
     parts = [
         _image(shades, _LEFT, _RIGHT - _LEFT, bottom),
         _image(_shades(bar[:, None], low, high), _RIGHT + 10, 9, bottom),
-        text(_RIGHT + 23, _TOP + 7, number(ends[1] if ends else high, digits)),
-        text(_RIGHT + 23, bottom, number(ends[0] if ends else low, digits)),
+        _bar_label(_TOP + 7, number(ends[1] if ends else high, digits)),
+        _bar_label(bottom, number(ends[0] if ends else low, digits)),
         *(text(_LEFT - 4, _TOP + at * height + 3, name, 'text-anchor="end"') for at, name in rows),
         *_below([(_LEFT + at * width, name) for at, name in columns], bottom),
     ]
@@ -140,6 +140,12 @@ def _narrow_range(values: np.ndarray) -> tuple[float, float] | None:
 
 
 @np.errstate(all="ignore")
+def _bar_label(y: float, label: str) -> str:
+    """A long one is squeezed, since the picture's edge would cut its exponent."""
+    squeezed = f'textLength="{_WIDTH - _RIGHT - 23}" lengthAdjust="spacingAndGlyphs"'
+    return text(_RIGHT + 23, y, label, squeezed if len(label) > 7 else "")
+
+
 def _shades(values: np.ndarray, low: float, high: float) -> np.ndarray:
     """From -1 to 1: by the square root from zero, or evenly over a range that is far from that."""
     if low > 0 or high < 0:

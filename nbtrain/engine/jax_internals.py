@@ -105,6 +105,12 @@ def walk(jaxpr: Any) -> Iterator[Any]:
             yield from walk(inner)
 
 
+def params_of(eqn: Any) -> dict[str, Any]:
+    """An equation's parameters. Of the trees that a newer `scan` has, only the sizes count."""
+    trees = (name for name in ("ft_in", "ft_out") if name in eqn.params)
+    return dict(eqn.params, **{k: tuple(map(len, eqn.params[k].unpack())) for k in trees})
+
+
 def stack(eqn: Any) -> tuple[Sequence[CodeType], Sequence[int]]:
     """The Python stack that made an equation, from the inside out: its code and instructions."""
     traceback = eqn.source_info.traceback

@@ -94,7 +94,8 @@ class UserCode:
         caller = frame.f_back.f_code if frame.f_back else code
         is_given = caller.co_filename.startswith(_OURS) and caller.co_name == "__call__"
         module = frame.f_globals.get("__name__", "__main__" if is_given else "")
-        is_generated = file[0] == "<" and module != "__main__" and file not in linecache.cache
+        is_a_cell = file in linecache.cache and file != "<string>"  # as `python -c` puts that there
+        is_generated = file[0] == "<" and module != "__main__" and not is_a_cell
         if is_generated or not is_users(file):
             self.packages.add(module.partition(".")[0])
             if not (is_generated or module.startswith("flax.linen")):

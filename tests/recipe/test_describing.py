@@ -275,7 +275,7 @@ def test_a_recipe_that_cannot_be_taken_fails_no_fit():
         keys = __iter__
 
     model = jobs.Counter()
-    model.odd = nnx.static(type("Hashable", (Rude,), {"__hash__": lambda self: 1})())
+    model.odd = type("Hashable", (Rude,), {"__hash__": lambda self: 1})()
     trainer = nbtrain.Trainer(model, optax.sgd(1.0), jobs.echo, mesh=mesh(1))
     with pytest.warns(UserWarning, match="recipe could not be taken"):
         run = trained(trainer, jobs.numbered(1))

@@ -92,7 +92,7 @@ class Fingerprint:
 
     def _params(self, eqn: Any, path: Place) -> Hashable:
         name, found = eqn.primitive.name, list[Hashable]()
-        for key, value in eqn.params.items():
+        for key, value in jax_internals.params_of(eqn).items():
             if key == "callback":
                 self.callbacks.append(value)
             elif (name, key) == ("cond", "branches"):

@@ -79,7 +79,9 @@ class _Walker:
         if operation in _CALLS:
             return self.jaxpr(next(inner_jaxprs(eqn)), operands)
         params = [
-            (k, self._param(x)) for k, x in sorted(eqn.params.items()) if k not in _INCIDENTAL
+            (k, self._param(x))
+            for k, x in sorted(jax_internals.params_of(eqn).items())
+            if k not in _INCIDENTAL
         ]
         whole = digests.of_all([operation, params, operands, list(map(_type, eqn.outvars))])
         return [f"{whole}.{i}" for i in range(len(eqn.outvars))]

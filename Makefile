@@ -61,7 +61,8 @@ check-front-end:
 test-colab test-newest: test-%: .venv-%/.ready
 	.venv-$*/bin/python $(PYTEST) $(CORE) -k "not schedule"
 
-test-all: test test-colab test-newest .venv/.heavy .venv-widgets7/.ready .venv-tunix/.ready
+# What CI leaves out comes first, as that is the likelier to fail.
+test-all: .venv-colab/.ready .venv-newest/.ready .venv/.heavy .venv-widgets7/.ready .venv-tunix/.ready
 	@$(MAKE) --no-print-directory .venv-tpu/.ready || echo "libtpu cannot be installed here, so the TPU compiler's test will be skipped."
 	$(BIN)/python $(PYTEST) -m slow
 	$(BIN)/python -m pytest -m heavy
@@ -69,6 +70,7 @@ test-all: test test-colab test-newest .venv/.heavy .venv-widgets7/.ready .venv-t
 	JAX_NUM_CPU_DEVICES=1 $(BIN)/python $(PYTEST) $(ON_ANY_MESH)
 	CI= .venv-colab/bin/python $(PYTEST) $(VERSIONED)
 	CI= .venv-newest/bin/python $(PYTEST) $(VERSIONED)
+	@$(MAKE) --no-print-directory test test-colab test-newest
 
 # Its many processes share the bytecode.
 bench: .venv/.bench .venv-newest/.ready

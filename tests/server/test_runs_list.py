@@ -76,7 +76,8 @@ def test_tag_filter_compare_and_delete_among_a_thousand(page, server, expect):
     )
 
     def search(text, expected):
-        panel.get_by_label("Filter runs").fill(text)
+        box = panel.get_by_label("Filter runs")  # JupyterLab's launcher may take the focus late
+        support.eventually(lambda: box.fill(text) or box.input_value() == text)
         expect(names).to_have_text(expected)
 
     def press(label, scope=panel):

@@ -23,7 +23,7 @@ from nbtrain.engine.step.metrics import Rows
 from nbtrain.engine.step.steps import Step, TrainStep, update_alone
 from nbtrain.engine.step.tracing import Traced, current_code, trace
 
-_KEPT_STEPS = 16
+_KEPT_STEPS = 64  # a sweep has some for each of its meshes
 
 
 class Analysed(NamedTuple):

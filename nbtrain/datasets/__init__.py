@@ -37,7 +37,7 @@ def fashion_mnist(dir: str | os.PathLike[str] | None = None) -> tuple[_Split, _S
     `"image"` is float32 `[rows, 28, 28, 1]` from 0 to 1, and `"label"` is int32 `[rows]`.
 
     The four IDX files, gzipped or not, are read from `dir`; else from Debian's package
-    `dataset-fashion-mnist`; else from `~/.cache/nbtrain`, where they are downloaded once.
+    `dataset-fashion-mnist`; else from your cache folder, where they are downloaded once.
     """
     from nbtrain.datasets import _fashion
 

@@ -15,6 +15,7 @@ from benchmarks.timing import ROOT
 
 SECTIONS = (
     "training",
+    "other_jobs",
     "convolutions",
     "newest",
     "feeding",

@@ -1,4 +1,4 @@
-"""Dense models, with their data on the device or with none."""
+"""Dense models, with their data on one device."""
 
 import statistics
 
@@ -9,8 +9,6 @@ ROWS = {
     "small": Row("MLP 64-64-10, batch 32"),
     "wide": Row("Fashion-MNIST MLP 784-256-10, batch 128"),
     "digits": Row("Digits, with an evaluation each epoch"),
-    "eight": Row("The first row on 8 virtual devices", devices=8),
-    "pinn": Row("A physics-informed network, without data"),
 }
 
 

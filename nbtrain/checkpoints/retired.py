@@ -1,12 +1,12 @@
 """The checkpoints that `keep` has let go. They lie in replay/, where a replay can start from them.
 
-Their files are linked there, so nothing is copied. Losing one costs time, and never a result.
+Their files are linked or moved there. Losing one costs time, and never a result.
 """
 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,8 +50,11 @@ class RetiredCheckpoints:
 
     def add(self, stored: Stored) -> None:
         state, (name, metadata) = self._run.local / "state", stored
-        with contextlib.suppress(OSError):  # as when only a store has it, or there are no links
-            self._take(state / name, state / str(metadata.frozen), metadata)
+        with contextlib.suppress(OSError):  # as when only a store has it
+            try:
+                self._take(state / name, state / str(metadata.frozen), metadata)
+            except OSError:  # there are no links, as on Drive
+                self._move(state / name, state / str(metadata.frozen), metadata)
 
     def inherit(self, parent: "RetiredCheckpoints", last_step: int) -> None:
         for name, metadata in (one for one in parent.stored() if one.metadata.step <= last_step):
@@ -78,12 +81,24 @@ class RetiredCheckpoints:
         replay_cache.remove(self._folder / str(metadata.step))
         for source, name in (frozen, _frozen_name(metadata)), (checkpoint, str(metadata.step)):
             if name and not (self._folder / name).exists():
-                draft = self._folder / f".{name}.{os.urandom(4).hex()}"
-                try:
-                    shutil.copytree(source, draft, copy_function=os.link)
-                    rename(draft, self._folder / name)
-                finally:
-                    replay_cache.remove(draft)
+                self._place(source, name, os.link)
+
+    def _move(self, checkpoint: Path, frozen: Path, metadata: Metadata) -> None:
+        """The frozen folder is copied, once, since the later checkpoints need it too."""
+        if (name := _frozen_name(metadata)) and not (self._folder / name).exists():
+            wanted = sum(map(replay_cache.size_of, (self._folder, frozen, checkpoint)))
+            if not checkpoint.exists() or replay_cache.room_for(self._run.local, wanted) < wanted:
+                return
+            self._place(frozen, name, shutil.copyfile)
+        rename(checkpoint, self._folder / str(metadata.step))
+
+    def _place(self, source: Path, name: str, copy: Callable[[str, str], object]) -> None:
+        draft = self._folder / f".{name}.{os.urandom(4).hex()}"
+        try:
+            shutil.copytree(source, draft, copy_function=copy)
+            rename(draft, self._folder / name)
+        finally:
+            replay_cache.remove(draft)
 
     def _remove(self, steps: list[int]) -> None:
         for step in steps:

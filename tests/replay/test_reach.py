@@ -1,5 +1,7 @@
 """Every step stays in reach, within one budget on the disk."""
 
+import errno
+import os
 import shutil
 import types
 
@@ -42,6 +44,23 @@ def retired(run):
 
 def size(run):
     return replay_cache.size_of(run.path / "replay")
+
+
+def test_without_hard_links_they_are_moved(monkeypatch):
+    def link(*paths):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", link)
+    (trainer := make()).fit(DATA, steps=12, save_every=3, keep=1)
+    assert (jobs.checkpoints(trainer), retired(trainer.run)) == ([12], [3, 6, 9])
+    next(trainer.run.path.glob("replay/0-*")).unlink()
+    assert make(start=5.0).explain(8, DATA).exact
+
+
+def test_a_frozen_base_that_the_checkpoints_hold_takes_none_of_the_budget(monkeypatch):
+    monkeypatch.setenv("NBTRAIN_REPLAY_GB", str(NOISE.nbytes / 2e9))
+    run = make(trainable=lambda name: name == "w").fit(DATA, steps=9, save_every=3, keep=1)
+    assert retired(run) == [3, 6] and size(run) < NOISE.nbytes / 2
 
 
 def test_a_replay_starts_from_the_start_or_from_a_checkpoint_that_was_let_go(monkeypatch):

@@ -72,14 +72,20 @@ def using(run: Path) -> Iterator[None]:
 
 
 def size_of(path: Path) -> int:
-    """A folder's bytes. A file with several names counts in equal parts for each."""
-    total = 0
+    """A folder's bytes. A file with several names counts in equal parts for each, and not at all
+    while a checkpoint of the same run needs it, as it does a frozen base."""
+    files = list(_files(path))
+    if any(one.st_nlink > 1 for one in files):
+        needed = {one.st_ino for one in _files(path.parent / "state")}
+        files = [one for one in files if one.st_ino not in needed]
+    return sum(one.st_size // one.st_nlink for one in files)
+
+
+def _files(path: Path) -> Iterator[os.stat_result]:
     for folder, _, names in os.walk(path):
         for name in names:
             with contextlib.suppress(OSError):
-                about = os.lstat(os.path.join(folder, name))
-                total += about.st_size // about.st_nlink
-    return total
+                yield os.lstat(os.path.join(folder, name))
 
 
 def clear(folder: Path) -> None:

@@ -10,6 +10,7 @@ import inspect
 import itertools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -17,7 +18,7 @@ import traceback
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -29,6 +30,7 @@ _LISTENED_TO = {"jax._src.monitoring", "logging"}  # the user's code that these 
 _MAX_LISTED, _MAX_SETTINGS, _SETTINGS_DEPTH = 16, 50, 2
 # A global or a variable, and the attributes and items that are taken from it at once.
 Chain = tuple[str, tuple[tuple[bool, Any], ...]]
+T = TypeVar("T")
 
 
 class UserCode:
@@ -40,6 +42,7 @@ class UserCode:
         others: For the texts and functions that they read, checksums too short to give them away.
         optimizers: The Optax transformations that they read from there.
         packages: The names of the libraries whose code has run.
+        keys: Those of the dicts that were read whole. They are strings from outside the code.
     """
 
     def __init__(self) -> None:
@@ -48,6 +51,7 @@ class UserCode:
         self.others: dict[str, str] = {}
         self.optimizers: dict[str, Any] = {}
         self.packages: set[str] = set()
+        self.keys: set[str] = set()
         self.is_incomplete = False  # an optimizer has more than numbers, or code of the user's
 
     @contextlib.contextmanager
@@ -85,6 +89,15 @@ class UserCode:
         self.is_incomplete = True
         return True
 
+    def without_foreign_keys(self, named: dict[str, T]) -> dict[str, T]:
+        """`numbers` or `others`, with a checksum in place of each key that no function spells."""
+        foreign = self.keys.difference(*(_words(code) for _, code in self.functions))
+
+        def hidden(word: re.Match[str]) -> str:
+            return f"key_{_checksum(word[0])}" if word[0] in foreign else word[0]
+
+        return {re.sub(r"(?<=\.)\w+", hidden, name): value for name, value in named.items()}
+
     def _see(
         self, frame: FrameType, ignored: set[str], fixed: Mapping[str, Any], on_call: Any
     ) -> None:
@@ -121,12 +134,25 @@ class UserCode:
                 name += "'"
         elif isinstance(value, str | enum.Enum) or callable(value):
             text = value if isinstance(value, str | enum.Enum) else getattr(value, "__name__", "")
-            self.others[name] = f"{zlib.crc32(str(text).encode(errors='replace')) % 256:02x}"
+            self.others[name] = _checksum(str(text))
         for key, inner in itertools.islice(
             _settings_in(value).items(), _MAX_SETTINGS * bool(depth)
         ):
             if isinstance(key, str) and key.isidentifier():
+                if isinstance(value, Mapping):
+                    self.keys.add(key)
                 self._read(f"{name}.{key}", inner, depth - 1)
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')) % 2**16:04x}"
+
+
+def _words(code: CodeType) -> Iterator[Any]:
+    """Its names and its constants, also those within a tuple."""
+    yield from code.co_names + code.co_varnames + code.co_cellvars
+    for constant in code.co_consts:
+        yield from constant if isinstance(constant, tuple | frozenset) else [constant]
 
 
 @functools.lru_cache(4096)

@@ -137,6 +137,21 @@ class Settings:
 OPTIONS = {"power": 2, "key": "hunter2"}
 
 
+def test_a_dicts_key_is_named_only_if_the_code_spells_it():
+    def pick(table):
+        return table["scale"] * sum(table["people"].values()) * len(table)
+
+    def loss_fn(params, batch):
+        return pick(table) * (batch["x"] @ params["w"] - batch["y"]) ** 2
+
+    table = {"scale": 0.5, "people": {"jones": 3.0}, "smith": "ill"}
+    run = trained(line_trainer(loss_fn=loss_fn))
+    read = {key: x for key, x in run.recipe.items() if key.startswith("globals.")}
+    assert read.pop("globals.table.scale") == 0.5 and list(read.values()) == [3.0]
+    stored = b"".join(path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+    assert b"table.people" in stored and b"jones" not in stored and b"smith" not in stored
+
+
 def test_numbers_come_from_globals_and_closures_and_texts_never():
     def make(weight, password):
         def loss_fn(params, batch, shift=0.0, word="w"):

@@ -58,6 +58,30 @@ def test_another_objective_is_refused_with_the_diff(run):
     assert "test/loss" in run.summary
 
 
+@pytest.mark.parametrize("kind", [dict, tuple])
+def test_so_is_a_recorded_evaluation_on_data_that_lacks_a_column_of_the_loss(kind):
+    def columns(*arrays):
+        return nbtrain.Arrays(dict(zip("xyz", arrays)) if kind is dict else arrays, 8)  # noqa: B905
+
+    def made(activation):
+        def error(params, batch):
+            x, y = (batch["x"], batch["y"]) if kind is dict else batch[:2]
+            return (activation(x) @ params["w"] - y) ** 2
+
+        def weighted(params, batch):
+            return error(params, batch) * batch["z" if kind is dict else 2]
+
+        return job(weighted, eval_fn=lambda params, batch: {"error": error(params, batch)})
+
+    test = columns(jobs.X, jobs.X[:, 0])
+    run = made(jnp.tanh).fit(columns(jobs.X, jobs.X[:, 0], jobs.X[:, 1] ** 2), steps=2)
+    with pytest.raises(ValueError, match="another objective"):
+        made(jnp.sin).evaluate(test, record="test")
+    assert "test/error" not in run.summary
+    made(jnp.tanh).evaluate(test, record="test")
+    assert "test/error" in run.summary
+
+
 @pytest.mark.parametrize("way", ["force", "update"])
 def test_the_ways_on_keep_the_earlier_code(run, way):
     trainer = job(with_sine, resume="force") if way == "force" else job()

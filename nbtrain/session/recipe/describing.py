@@ -1,9 +1,11 @@
 """A recipe's keys, from a traced step, its model, its optimizer and its data."""
 
+import ast
 import contextlib
 import functools
 import importlib.metadata
 import platform
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -41,10 +43,32 @@ def forward_at(step: Step, live: LiveState, spec: BatchSpec, stored: dict[str, A
         for name, dtype, shape in zip(names, spec.dtypes, spec.shapes, strict=True)
     ]
     batch = spec.treedef.unflatten(jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in own)
-    state, batch = live.value, batch if stored else NoBatch()
+    if stored.keys() - names.keys():  # as when test data lacks a column that only the loss reads
+        with contextlib.suppress(Exception):
+            return _forward(step, live, batch)
+        batch = _nested([(_path(k), jax.ShapeDtypeStruct(x[1], x[0])) for k, x in stored.items()])
+    return _forward(step, live, batch if stored else NoBatch())
+
+
+def _forward(step: Step, live: LiveState, batch: Any) -> Forward:
+    state = live.value
     given = StepInput(batch, state.key, np.int32(0), 0, fixed=Fixed.of(state))
     with jax.set_mesh(live.mesh.jax_mesh):
         return step.forward(state.graph, state.graph.structs, given.of_a_part(batch, 0))
+
+
+def _path(name: str) -> list[Any]:
+    """The keys and indices in a name such as `batch['x'][0]`."""
+    return [ast.literal_eval(key) for key in re.findall(r"\[(\d+|'.*?'|\".*?\")\]", name)]
+
+
+def _nested(leaves: list[tuple[list[Any], Any]]) -> Any:
+    """The dicts and tuples that have these leaves at these paths."""
+    if not leaves[0][0]:
+        return leaves[0][1]
+    keys = dict.fromkeys(path[0] for path, _ in leaves)
+    parts = {k: _nested([(path[1:], x) for path, x in leaves if path[0] == k]) for k in keys}
+    return tuple(parts.values()) if list(keys) == list(range(len(keys))) else parts
 
 
 def objective_of(step: Step, live: LiveState, forward: Forward) -> dict[str, str]:
@@ -72,12 +96,12 @@ def of_the_step(
     model, text = layers.found | forward.linen_layers, "\n".join(found.values())
     model |= {key: value.shown(text) for key, value in model.items() if isinstance(value, Text)}
     values |= _limited({k + "'" * (k in values or k == "model.init"): x for k, x in model.items()})
-    numbers = list(code.numbers.items())[:_MAX_OTHER_KEYS]
+    numbers = list(code.without_foreign_keys(code.numbers).items())[:_MAX_OTHER_KEYS]
     values |= {f"globals.{name}"[:_MAX_KEY_LENGTH]: number for name, number in numbers}
     values |= objective_of(step, live, forward)
     if has_own_update and program is not None:
         values["update"] = _update_of(program)
-    others = dict(list(code.others.items())[:_MAX_OTHER_KEYS])
+    others = dict(list(code.without_foreign_keys(code.others).items())[:_MAX_OTHER_KEYS])
     return Recipe(values, found, forward.batch, _versions(code.packages), others)
 
 

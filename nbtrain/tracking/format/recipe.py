@@ -24,7 +24,7 @@ _RANGE = re.compile(r"\{(\d{1,6})(?:,(\d{1,6}))?\.\.(\d{1,6})\}")
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """`batch` has the dtypes and shapes at which the objective was traced. `others` has one byte of
+    """`batch` has the dtypes and shapes at which the objective was traced. `others` has 16 bits of
     a checksum for each text and function that the code has read from a global or a closure."""
 
     values: dict[str, Any]

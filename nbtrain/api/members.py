@@ -17,7 +17,7 @@ from nbtrain.api import fitting
 from nbtrain.api.callbacks import EarlyStopping
 from nbtrain.api.trainer import Trainer
 from nbtrain.engine import interrupts
-from nbtrain.engine.data.arrays import Arrays
+from nbtrain.engine.data.position import lies_on_the_devices
 from nbtrain.engine.live import LiveState
 from nbtrain.fit.args import FitArgs
 from nbtrain.fit.callbacks import check_callbacks
@@ -323,9 +323,10 @@ def _needs_no_more_python(args: FitArgs, made: Session) -> bool:
     """Whether none of the user's code runs once the fit has begun. The next `make` may set anything
     that such code would read."""
     sets = args.eval_data.values() if isinstance(args.eval_data, Mapping) else [args.eval_data]
-    is_known = all(one is None or isinstance(one, Arrays) for one in (args.data, *sets))
+    data = {id(one): one for one in (args.data, *sets) if one is not None}
     is_ours = all(type(one) is EarlyStopping for one in check_callbacks(args.callbacks))
-    return is_known and is_ours and made.options.summarize is None
+    is_sent = lies_on_the_devices(data.values(), made.live.mesh)
+    return is_sent and is_ours and made.options.summarize is None
 
 
 def _is_finished(source: RunSource, args: FitArgs) -> bool:

@@ -71,11 +71,7 @@ class Rounds:
         folder.save()
         given = {run_id: name for name, run_id in folder.state.runs.items()}
         runs = {given.get(one.known.id, one.known.base_name): one for one in self._runs()}
-        for member in self.members:
-            member.source = runs.pop(member.name, None)
-        for member in (one for one in self.members if one.source is None):
-            if name := next((k for k, x in runs.items() if _is_of(member, k, x.known)), None):
-                member.name, member.source = name, runs.pop(name)
+        _match(self.members, runs)
         dropped = set(folder.state.dropped)
         self._alive = [x for x in self.members if x.name not in dropped and x.status != "diverged"]
 
@@ -171,6 +167,22 @@ class Rounds:
             notice(f"the run of {member.name} was deleted, so the sweep goes on without it.")
             self.drop([member])
         return member.source is not None
+
+
+def _match(members: list[Member], runs: dict[str, RunSource]) -> None:
+    """Give each member its run. The settings count first, as a name's digits depend on the other
+    members. A run that has only the name is taken last, and its resume then checks the config."""
+    for member in members:
+        if member.name in runs and _is_of(member, member.name, runs[member.name].known):
+            member.source = runs.pop(member.name)
+    for member in (one for one in members if one.source is None):
+        if name := next((k for k, x in runs.items() if _is_of(member, k, x.known)), None):
+            member.name, member.source = name, runs.pop(name)
+    taken = {one.name for one in members if one.source is not None}
+    for member in (one for one in members if one.source is None):
+        while member.name in taken:
+            member.name += "-2"
+        member.source = runs.pop(member.name, None)
 
 
 def _is_of(member: Member, name: str, run: Manifest) -> bool:

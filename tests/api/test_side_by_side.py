@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import nbtrain
+from nbtrain.engine.mesh import MeshConfig
 from nbtrain.fit.loop import Fit
 from nbtrain.tracking.write.folder_writer import FolderWriter
 from tests import jobs
@@ -63,6 +64,17 @@ def test_members_with_callbacks_go_one_at_a_time():
     note = nbtrain.Every(3, lambda trainer: seen.append(float(scale[0])))
     nbtrain.sweep(make, {"seed": range(2)}, DATA, steps=6, callbacks=[note], devices=1)
     assert seen == [1, 1, 2, 2]
+
+
+def test_so_do_those_whose_arrays_are_read_as_the_fit_goes(monkeypatch):
+    def refilling(value):
+        numbers[:] = value
+        return nbtrain.Trainer(jobs.Counter(), optax.sgd(1.0), jobs.echo)
+
+    monkeypatch.setattr(MeshConfig, "room_for_data", lambda mesh: 0)
+    data = nbtrain.Arrays(numbers := np.zeros(2000, np.float32), 2)
+    runs = nbtrain.sweep(refilling, {"value": [1, 2]}, data, epochs=3, devices=1, save_every=False)
+    assert [set(run.history()["loss"]) for run in runs] == [{1}, {2}]
 
 
 def test_what_is_refused():

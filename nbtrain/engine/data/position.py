@@ -1,7 +1,7 @@
 """Which feed serves which data, and how the position carries over from fit to fit."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from nbtrain._checks import warn
@@ -14,6 +14,7 @@ from nbtrain.engine.data.host_feed import HostFeed
 from nbtrain.engine.data.multihost_feed import MultihostFeed
 from nbtrain.engine.data.step_feed import StepFeed
 from nbtrain.engine.live import LiveState
+from nbtrain.engine.mesh import MeshConfig
 
 
 def open_feed(data: Any, live: LiveState, what: str = "data", beside: Iterable[Feed] = ()) -> Feed:
@@ -33,6 +34,14 @@ def open_feed(data: Any, live: LiveState, what: str = "data", beside: Iterable[F
     if mesh.several_hosts:
         return MultihostFeed(data, mesh, live.push)
     return HostFeed(data, mesh, live.push)
+
+
+def lies_on_the_devices(sets: Collection[Any], mesh: MeshConfig) -> bool:
+    """Whether a fit sends all these data sets whole when it begins, and reads none later."""
+    if not all(isinstance(one, Arrays) for one in sets):
+        return False
+    sizes = (one._now()._contents.whole.device_bytes(mesh) for one in sets)
+    return bool(sum(sizes) <= mesh.room_for_data())
 
 
 class TrainingFeeds:

@@ -173,6 +173,7 @@ def _chosen(every: Runs, arguments: argparse.Namespace) -> tuple[list[Run], list
     for entry in by_entry:
         entry.refresh()
     met, hint = filters.matching(list(by_entry), arguments.filter)
+    filters.check_whole(arguments.filter)
     if hint and every:
         raise ValueError(hint)
     if arguments.sort is None:
@@ -210,7 +211,7 @@ def _show(arguments: argparse.Namespace) -> None:
     plain.write(text.full(snapshot))
     if found := facts.divergence(run):
         said = f"It diverged at step {found['step']:,}: {found['sign']}.", found["cause"]
-        lines = [*filter(None, said), found["advice"], *(f"  {x}" for x in found["lines"])]
+        lines = [*filter(None, (*said, found["advice"])), *(f"  {x}" for x in found["lines"])]
         plain.write("\n".join(["", *map(plain.printable, lines)]))
     reader = run._source.reader()
     for key in (texts := reader.keys(records.TEXT)):

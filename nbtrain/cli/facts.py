@@ -41,8 +41,10 @@ def divergence(run: Run) -> dict[str, Any] | None:
     from nbtrain.tracking.format.explanations import Summary
 
     manifest = run._source.manifest()
-    if (manifest.status, manifest.source) != ("diverged", "trainer"):
+    if manifest.status != "diverged":
         return None
+    if manifest.source != "trainer":
+        return _broken_loss(run) | {"cause": None, "advice": "", "lines": []}
     step, sign = manifest.step, manifest.progress.divergence or "the loss is not finite"
     stored = map(Summary.loads, run._source.reader().notes(records.EXPLANATION).values())
     found = [one for one in stored if one and one.lines and one.step in (step - 1, step)]
@@ -52,3 +54,17 @@ def divergence(run: Run) -> dict[str, Any] | None:
     for one in (ways.as_of_now(one, manifest) for one in found[-1:]):
         facts |= {"cause": one.sentence, "advice": one.advice, "lines": one.lines}
     return facts
+
+
+def _broken_loss(run: Run) -> dict[str, Any]:
+    """The step from which a loss has stayed not finite, and its value there."""
+    import numpy as np
+
+    from nbtrain.tracking.format import records
+
+    key = run._source.known.broken_losses()[0]
+    values = run._source.reader().series(records.SCALAR, key)
+    assert values is not None
+    numbers = records.as_floats(values.values)
+    first = min(len(numbers) - 1, 1 + np.flatnonzero(np.isfinite(numbers)).max(initial=-1))
+    return {"step": int(values.steps[first]), "sign": f"{key} is {numbers[first]}"}

@@ -38,6 +38,15 @@ def matching(entries: list[Entry], text: str) -> tuple[list[Entry], str]:
     return found, hint
 
 
+def check_whole(text: str) -> None:
+    """Raise for a part that `matching` passes over, as it would if someone were still typing."""
+    lacks_a_value = any(sign and not value for *_, sign, value in _TERM.findall(text))
+    if lacks_a_value or _TERM.sub("", text).strip():
+        raise ValueError(
+            f"The filter {text!r:.80} has half a comparison. A whole one is like lr<0.01."
+        )
+
+
 def sorted_by(entries: list[Entry], key: str, *, reverse: bool) -> list[tuple[Entry, Any]]:
     """The entries, each with its value of a key, in the order of those. Missing ones come last."""
     for entry in entries:

@@ -72,3 +72,31 @@ def test_names_have_as_many_digits_as_tell_the_members_apart(monkeypatch):
         (first,) = nbtrain.sweep(lambda lr: jobs.counter_trainer(), steps=1, **options)
     (second,) = nbtrain.sweep(lambda lr: jobs.counter_trainer(), steps=2, **options)
     assert (second.path, second.step) == (first.path, 2)
+
+
+def test_a_new_member_does_not_take_the_run_that_has_its_rounded_name():
+    def sweep(steps, *rates):
+        options = {"steps": steps, "resume": True}
+        runs = nbtrain.sweep(lambda lr: jobs.counter_trainer(), {"lr": rates}, data, **options)
+        return {run.config["lr"]: (run.path, run.step) for run in runs}
+
+    data, computed, typed = jobs.numbered(1), 10**-3.5, 0.000316
+    path, _ = sweep(1, computed)[computed]
+    both = sweep(2, typed, computed)
+    assert both[computed] == (path, 2) and both[typed][0] != path
+    assert sweep(3, computed, typed) == {lr: (own, 3) for lr, (own, _) in both.items()}
+
+
+def test_the_divergence_of_a_tracked_run(ask, capsys):
+    with nbtrain.track("mine") as run:
+        for step, loss in enumerate([1.0, np.inf, 0.5, np.inf, np.nan], 1):
+            run.log({"val_loss": loss, "other": np.nan}, step=step)
+    found = ask("show", "mine")["divergence"]
+    assert (found["step"], found["sign"], found["lines"]) == (4, "val_loss is inf", [])
+    assert main(["show", "mine"]) == 0 and "val_loss is inf" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["lr<", "finished lr>=", "<3", "lr<1 >"])
+def test_a_filter_that_is_cut_short_is_refused(text, capsys):
+    nbtrain.track("mine", config={"lr": 0.1}).finish()
+    assert main(["ls", "--filter", text]) == 1 and "lr<0.01" in capsys.readouterr().err

@@ -110,12 +110,12 @@ class Manifest:
         a run that has ended with a loss that is not finite has `diverged`."""
         if self.source != "trainer" and self.status in ("finished", "stopped", "diverged"):
             ended = "finished" if self.status == "diverged" else self.status
-            return "diverged" if self.has_a_broken_loss() else ended
+            return "diverged" if self.broken_losses() else ended
         return "crashed" if self.status == "running" and not self.may_go_on() else self.status
 
-    def has_a_broken_loss(self) -> bool:
+    def broken_losses(self) -> list[str]:
         broken = (k for k, x in self.summary.items() if type(x) is float and not math.isfinite(x))
-        return any(map(is_loss, broken))
+        return list(filter(is_loss, broken))
 
     def may_go_on(self) -> bool:
         """Whether the run has not ended, and its writer is alive."""

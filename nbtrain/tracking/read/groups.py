@@ -95,7 +95,7 @@ def keys_of(group_by: Any, manifests: Sequence[Manifest]) -> list[str] | None:
 
 def has_diverged(manifest: Manifest) -> bool:
     """Whether a run has diverged. Outside a Trainer the last loss tells, also while it runs."""
-    is_broken = manifest.source != "trainer" and manifest.has_a_broken_loss()
+    is_broken = manifest.source != "trainer" and bool(manifest.broken_losses())
     return manifest.status == "diverged" or is_broken
 
 

@@ -175,11 +175,12 @@ class Run:
     def examples(self) -> pd.DataFrame:
         """The rows of the training `Arrays`, the worst first, as `watch="examples"` has seen them:
         `loss` is the mean over a row's `visits`, and `last` that at the newest."""
-        from nbtrain.tracking.read import queries
+        from nbtrain.tracking.read import queries, ways
 
         self._reader()
         own = getattr(self._author, "examples", self._source.examples)()
-        line = 'trainer.backfill(data, watch="examples")'
+        trainer = ways.variable(self._source.manifest()) or "trainer"
+        line = f'{trainer}.backfill(data, watch="examples")'
         if own is None:
             way = f"To get them by a replay, with its Trainer, run: {line}"
             if self._source.known.source != "trainer":

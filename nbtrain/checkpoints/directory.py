@@ -125,7 +125,7 @@ class CheckpointDirectory:
         if newest < max(found):
             notice(
                 f"this run was restored to step {newest}, and training on sets the later steps "
-                f"aside. To go on from them instead, first call trainer.restore({max(found)})."
+                f"aside. To go on from them, first call this Trainer's restore({max(found)})."
             )
         return found[newest]
 

@@ -100,7 +100,7 @@ class CheckpointManager:
 
     def restore(self, live: LiveState, which: object) -> None:
         def hint(step: int, later: list[int]) -> str:
-            return f"To go back to it, run: trainer.restore({step})"
+            return f"To go back to it, call this Trainer's restore({step})."
 
         name = hosts.from_first(lambda: self._directory.choose(which).name)
         self.share()

@@ -261,5 +261,5 @@ class Session:
             if late := [step for step in steps if step <= done and step not in skipped]:
                 warn(
                     f"skip names step {late[0]:,}, whose update is made already. To go on without "
-                    f"it, fit trainer.fork({late[0] - 1})."
+                    f"it, fit this Trainer's fork({late[0] - 1})."
                 )

@@ -144,7 +144,7 @@ def test_a_checkpoint_that_was_found_damaged_is_set_aside_with_the_later_steps()
     state = trainer.fit(numbered(9), steps=4, save_every=2).path / "state"
     flip_a_bit(array_file(state / "4"))
     damaged = contents(state / "4")
-    with pytest.raises(OSError, match=r"trainer.restore\(2\)"):
+    with pytest.raises(OSError, match=r"Trainer.s restore\(2\)"):
         trainer.restore()
     assert updates(trainer) == 4
     trainer.restore(2)

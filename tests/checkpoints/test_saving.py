@@ -305,7 +305,7 @@ def test_a_resume_at_a_restored_step_names_the_way_back(capsys):
     trainer.fit(numbered(9), steps=4, save_every=2)
     trainer.restore(2)
     assert counter_trainer(resume=True).step == 2
-    assert "trainer.restore(4)" in capsys.readouterr().out
+    assert "Trainer's restore(4)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tests.browser import command, execute
 from tests.server.test_lab import SETUP
 
 STOP = "def stop(trainer): trainer.stop()"
+IS_IDLE = "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus == 'idle'"
 # Each leaves the run `name` unfinished, beside another that `trainer` holds.
 ENDINGS = {
     "fork": """
@@ -28,6 +29,11 @@ ENDINGS = {
         def fail(trainer): assert trainer.step != 20
         t, trainer = make(name="failed"), make(name="other")
         t.fit(data, steps=30, callbacks=[nbtrain.Every(20, fail)])
+    """,
+    "timed": """
+        def wait(trainer): __import__("time").sleep(15 * (trainer.step == 20))
+        late, trainer = make(name="timed"), make(name="other")
+        late.fit(data, steps=30, max_time=15, callbacks=[nbtrain.Every(20, wait)])
     """,
     "background": """
         behind, trainer = make(name="background"), make(name="other")
@@ -62,19 +68,17 @@ def test_after_each_ending_with_forks_namesakes_and_other_variables(page, server
     server.open(page, "endings.ipynb", [f"{SETUP}\n    {STOP}", *ENDINGS.values(), namesakes])
     run_cell(page, 0)
     for index, (name, variable) in enumerate(
-        zip(ENDINGS, ("fixed", "mine", "t", "behind"), strict=True), 1
+        zip(ENDINGS, ("fixed", "mine", "t", "late", "behind"), strict=True), 1
     ):
         run_cell(page, index)
         line = page.locator(".jp-Cell").nth(index).locator("header .way code")
         expect(line).to_contain_text(f"run = {variable}.fit(")
-        page.wait_for_function(
-            "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus == 'idle'"
-        )
+        page.wait_for_function(IS_IDLE)
         goes_on(page, server, line.inner_text(), name)
         expect(line).to_be_hidden()
 
-    run_cell(page, 5)
-    line = page.locator(".jp-Cell").nth(5).locator("header .way code")
+    run_cell(page, 6)
+    line = page.locator(".jp-Cell").nth(6).locator("header .way code")
     expect(line).to_have_text("run = trainer.fit()")
     execute(page, "first = trainer; trainer = make(name='dup'); trainer.fit(data, steps=5)")
     expect(line).to_have_text("run = first.fit()")
@@ -100,6 +104,21 @@ def test_a_divergence_is_explained_and_repaired_by_the_lines_in_its_cell(page, s
     execute(page, lines.inner_text())
     (fork,) = (x for x in nbtrain.runs(server.root / "runs") if x.parent == ("sick", 20))
     assert (fork.status, fork.step) == ("finished", 30)
+
+
+@pytest.mark.slow
+def test_a_failure_has_its_line_after_a_reload(page, server, expect):
+    page.set_viewport_size({"width": 1280, "height": 2000})
+    server.open(page, "again.ipynb", [SETUP, ENDINGS["failed"].replace('"failed"', '"reloaded"')])
+    command(page, "notebook:run-all-cells")
+    expect(line := page.locator("header .way code")).to_contain_text("run = t.fit(")
+    page.wait_for_function(IS_IDLE)
+    page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    expect(line).to_contain_text("run = t.fit(")
+    page.wait_for_function(IS_IDLE)
+    goes_on(page, server, line.inner_text(), "reloaded")
 
 
 @pytest.mark.slow

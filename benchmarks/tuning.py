@@ -26,6 +26,20 @@ PIECES: dict[str, tuple[str, str, str, str, Any]] = {
         "_is_plain",
         lambda equation: False,
     ),
+    "keys": (
+        "Random bits without a loop on one CPU device",
+        "engine.cpu.keys",
+        "dropout",
+        "_is_one_key",
+        lambda equation: False,
+    ),
+    "stacks": (
+        "Short stacks on one CPU device",
+        "engine.data.staging",
+        "grain",
+        "_IN_PLACE_BATCHES",
+        64,
+    ),
     "background": (
         "Compiling in the background; a first epoch",
         "engine.execute.program_set",

@@ -50,12 +50,19 @@ def images(count):
     [(1, 2**34, 20, 2), (1, 2**34, 3, 14), (8, 2**34, 20, 2), (1, 2**30, 20, 8), (8, 2**30, 20, 2)],
 )
 def test_large_batches_share_dispatches_as_far_as_a_device_has_room(
-    devices, limit, chunk, dispatches, memory, calls
+    devices, limit, chunk, dispatches, memory, calls, monkeypatch
 ):
     memory(limit)
+    monkeypatch.setattr(staging, "_is_copied", lambda mesh: True)
     trainer = jobs.counter_trainer(devices, loss_fn=mean_of_rows)
     trainer.fit(images(40), steps=40, steps_per_chunk=chunk, save_every=False)
     assert (len(calls), jobs.losses(trainer)) == (dispatches, [*range(40)])
+
+
+def test_one_cpu_device_takes_large_batches_one_by_one(calls):
+    trainer = jobs.counter_trainer(loss_fn=mean_of_rows)
+    trainer.fit(images(40), steps=40, steps_per_chunk=20, save_every=False)
+    assert (len(calls), jobs.losses(trainer)) == (40, [*range(40)])
 
 
 def test_only_the_filled_part_of_a_large_stack_travels(monkeypatch):

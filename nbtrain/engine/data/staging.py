@@ -16,6 +16,7 @@ from nbtrain.engine.mesh import MeshConfig, no_context_mesh, put
 # devices' memory, up to a length at which its dispatch no longer counts.
 _SMALL_BYTES, _SMALL_BATCHES = 4 * 2**20, 1024
 _LARGE_BATCHES = 64
+_IN_PLACE_BATCHES = 1  # one CPU device reads the stack where it lies, best while that is cached
 
 
 class StagingBuffer:
@@ -107,8 +108,8 @@ class StagingBuffer:
             mesh, capacity = self._mesh, self.spec.capacity
             shardings = tuple(struct.sharding for struct in self.spec.stack(mesh))
             # Of a bulky stack only the filled part travels, rounded up so that few shapes compile.
-            is_copied = mesh.platform != "cpu" or mesh.jax_mesh.size > 1
-            length = 2 ** (self.count - 1).bit_length() if self.is_bulky and is_copied else capacity
+            is_cut = self.is_bulky and _is_copied(mesh)
+            length = 2 ** (self.count - 1).bit_length() if is_cut else capacity
             stack = [put(x[:length], to) for x, to in zip(self.buffers, shardings, strict=True)]
             if length < capacity:
                 with no_context_mesh():
@@ -129,7 +130,12 @@ def _capacity(spec: BatchSpec, mesh: MeshConfig) -> int:
     if small >= _LARGE_BATCHES:
         return small
     share = spec.with_rows(mesh.rows_per_replica(spec.rows), 1).device_bytes(mesh)
-    return max(1, small, min(_LARGE_BATCHES, mesh.room_for_a_stack() // share))
+    large = _LARGE_BATCHES if _is_copied(mesh) else _IN_PLACE_BATCHES
+    return max(1, small, min(large, mesh.room_for_a_stack() // share))
+
+
+def _is_copied(mesh: MeshConfig) -> bool:
+    return mesh.platform != "cpu" or mesh.jax_mesh.size > 1
 
 
 @functools.lru_cache(64)

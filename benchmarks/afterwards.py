@@ -10,10 +10,10 @@ from benchmarks.timing import figure, in_process, interleave, ratios, seconds, t
 
 _EPOCHS, _ROWS = 32, (1_000_000, 10_000_000)
 _WISHES = {
-    "evaluations": ("`backfill(eval_data=...)`, × a fit with it", 1.2),
-    "grad_norm": ('`backfill(watch="grad_norm")`, × a fit with it', 2.2),
-    "layers": ('`backfill(watch="layers")`, × a fit with it', 2.2),
-    "examples": ('`backfill(watch="examples")`, × a fit with it', 2.2),
+    "evaluations": ("`eval_data=...`", 1.2),
+    "grad_norm": ('`watch="grad_norm"`', 2.2),
+    "layers": ('`watch="layers"`', 2.2),
+    "examples": ('`watch="examples"`', 2.2),
 }
 
 
@@ -28,6 +28,8 @@ def fashion_mlp(rounds: int) -> dict[str, list[float]]:
     data = nbtrain.Arrays(rows, work.batch_size, shuffle=True)
     held_out = nbtrain.Arrays({key: x[:2000] for key, x in rows.items()}, 1000)
 
+    plain: dict[str, list[float]] = {f"without {wish}": [] for wish in _WISHES}
+
     def timed(wish: str, *, afterwards: bool) -> float:
         building: Any = {"watch": wish} if wish != "evaluations" else {}
         fitting: Any = {"eval_data": held_out} if wish == "evaluations" else {}
@@ -36,7 +38,7 @@ def fashion_mlp(rounds: int) -> dict[str, list[float]]:
         fit = functools.partial(trainer.fit, data, epochs=_EPOCHS, display="none")
         if not afterwards:
             return seconds(functools.partial(fit, **fitting))
-        fit()
+        plain[f"without {wish}"].append(seconds(fit))
         return seconds(functools.partial(trainer.backfill, **building, **fitting))
 
     contenders = {}
@@ -44,7 +46,7 @@ def fashion_mlp(rounds: int) -> dict[str, list[float]]:
         contenders[wish] = functools.partial(timed, wish, afterwards=True)
         contenders[f"with {wish}"] = functools.partial(timed, wish, afterwards=False)
     interleave(contenders, 1)  # compiles
-    return interleave(contenders, rounds)
+    return interleave(contenders, rounds) | {name: times[1:] for name, times in plain.items()}
 
 
 def watching(rounds: int) -> list[float]:
@@ -92,15 +94,20 @@ def many_rows(count: int, watch: list[str]) -> tuple[float, float]:
 def run(rounds: int) -> str:
     found = in_process("afterwards", "fashion_mlp", rounds)
     rows = [
-        [title, figure(ratios(found[wish], found[f"with {wish}"]), ceiling=limit)]
+        [
+            title,
+            figure(ratios(found[wish], found[f"without {wish}"]), ceiling=limit),
+            figure(ratios(found[wish], found[f"with {wish}"])),
+        ]
         for wish, (title, limit) in _WISHES.items()
     ]
     speeds = figure(in_process("afterwards", "watching", rounds), floor=0.95)
-    rows.append(['A fit with `watch="examples"`, × the speed of one without', speeds])
+    text = table(["Fashion-MNIST MLP: a backfill of", "Time × its fit", "× a fit with it"], rows)
+    text += f'\n\nA fit with `watch="examples"` has {speeds} × the speed of one without.'
     sizes = []
     for count in _ROWS:
         on, off = (in_process("afterwards", "many_rows", count, x) for x in (["examples"], []))
         more = (on[1] - off[1]) * 2**20 / count
         sizes.append([f"{count:,}", f"{on[0]:.1f}", f"{off[0]:.1f}", f"{more:.0f}"])
     head = ["Rows", 's with `watch="examples"`', "s without", "More peak memory, bytes per row"]
-    return f"{table(['Fashion-MNIST MLP', 'Figure'], rows)}\n\n{table(head, sizes)}"
+    return f"{text}\n\n{table(head, sizes)}"

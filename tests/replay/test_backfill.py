@@ -1,5 +1,6 @@
 """A backfill records what a twin has that was asked from the start, and changes nothing else."""
 
+import importlib
 import random
 import shutil
 import signal
@@ -15,10 +16,11 @@ import pytest
 
 import nbtrain
 from nbtrain.engine.execute.executor import Executor
-from nbtrain.replay.backfill import filling, observer
+from nbtrain.replay.backfill import filling, ledger, observer
 from nbtrain.tracking.format.metadata import checksums
+from nbtrain.views.hosts.display import Display
 from tests import jobs
-from tests.support import ROOT
+from tests.support import ROOT, slow
 
 TRAIN = nbtrain.Arrays(jobs.rows(44), 8, shuffle=True)
 TEST = {"test": nbtrain.Arrays(jobs.rows(16, seed=1), 16)}
@@ -124,6 +126,35 @@ def line(name="job", **options):
 
 def with_size(params, batch):
     return jobs.squared_error(params, batch), {"size": jnp.abs(params["w"]).sum()}
+
+
+@pytest.mark.parametrize("kind", slow("Linen", "Equinox", "TrainState", "Keras"))
+def test_each_kind_of_model(kind):
+    def make(name, **options):
+        if kind == "Keras":
+            keras = importlib.import_module("tests.engine.models.test_keras")
+            return keras.make(name=name, **options)
+        libraries = importlib.import_module("tests.engine.models.libraries")
+        return getattr(libraries, kind)().trainer(name=name, mesh=jobs.mesh(1), **options)
+
+    watch = {} if kind == "TrainState" else {"watch": "grad_norm"}  # it takes its own gradient
+    twin = make("twin", **watch).fit(TRAIN, epochs=2, eval_data=TEST, eval_every=4)
+    (trainer := make("plain")).fit(TRAIN, epochs=2)
+    assert_equal_runs(trainer.backfill(eval_data=TEST, eval_every=4, **watch), twin)
+
+
+def test_it_shows_its_progress_and_its_curves_grow(monkeypatch):
+    class Watching(Display):
+        def say(self, text):
+            seen.append((text, nbtrain.Run(run.path).history()["test/loss"].count()))
+
+    seen, run = [], (trainer := line()).fit(LINE, epochs=3)
+    monkeypatch.setattr(ledger.environment, "display_mode", lambda mode: "widget")
+    monkeypatch.setattr(ledger, "open_display", lambda mode, source: Watching())
+    trainer.backfill(eval_data=HELD_OUT, eval_every=2)
+    texts, points = zip(*seen, strict=True)
+    assert texts[0].startswith("Backfilling: step ") and " of 24 " in texts[0], seen
+    assert 0 < points[0] < 12 and list(points) == sorted(points) and len(set(points)) > 1, seen
 
 
 def test_it_is_one_pass_and_replays_nothing_for_a_checkpoint(trained):

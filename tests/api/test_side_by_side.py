@@ -12,6 +12,7 @@ from flax import nnx
 import nbtrain
 from nbtrain.engine.mesh import MeshConfig
 from nbtrain.fit.loop import Fit
+from nbtrain.sweeps import slots
 from nbtrain.tracking.write.folder_writer import FolderWriter
 from tests import jobs
 from tests.support import eventually, slow
@@ -57,6 +58,13 @@ def test_they_train_at_one_time_and_an_interrupt_stops_and_saves_all(capsys):
     assert [run.status for run in runs] == ["stopped"] * 2
     assert all((run.path / f"state/{run.step}").is_dir() for run in runs)
     assert len({run._source.known.progress.devices[0] for run in runs}) == 2
+
+
+@pytest.mark.parametrize(("cores", "at_once"), [(1, 2), (4, 4), (64, 8)])
+def test_no_more_virtual_devices_are_used_than_there_are_cores(cores, at_once, monkeypatch):
+    jobs.mesh(8)
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    assert len({mesh.devices[0] for mesh in slots.meshes(1)}) == at_once
 
 
 def test_members_with_callbacks_go_one_at_a_time():

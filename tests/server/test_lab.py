@@ -292,8 +292,10 @@ def test_a_click_on_a_spike_has_the_kernel_explain_it(page, server, expect, show
     page.wait_for_function(
         "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus == 'idle'"
     )
+    page.set_viewport_size({"width": 1366, "height": 768})
     page.get_by_role("button", name="7.125 at step 63").click()
     expect(page.locator(".explanation summary")).to_contain_text("Row 501 has values 50 times")
+    expect(page.locator(".explanation summary")).to_be_in_viewport()
     expect(page.locator(".explanation pre")).to_contain_text("fixed = trainer.fork(62)")
 
 

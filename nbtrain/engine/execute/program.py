@@ -51,6 +51,7 @@ class ChunkProgram:
         mesh: MeshConfig,
         guard: bool,
         updates: reuse.Updates,
+        twin: Forward | None = None,
     ) -> None:
         graph, number = state.graph, np.int32(0)
         self.graph, self.spec, self.training, self._mesh = graph, spec, step.training, mesh
@@ -60,7 +61,7 @@ class ChunkProgram:
         given = StepInput(spec.batch(), self._key, number, number, self._lr_scale, self._fixed)
         forwards: dict[Any, Forward] = {}
         with jax.set_mesh(mesh.jax_mesh):
-            own = dataclasses.replace(step, forwards=forwards)
+            own = dataclasses.replace(step, forwards=forwards, twin=twin)
             alone = functools.partial(
                 own.forward, graph, graph.structs, given.of_a_part(given.batch, 0)
             )

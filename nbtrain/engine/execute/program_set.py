@@ -115,7 +115,10 @@ class ProgramSet:
     def _trace(self, step: Step, spec: BatchSpec) -> ChunkProgram:
         live = self._live
         live.push()  # the function may close over the user's model
-        options = self._guard, {} if self._in_a_fit else self._updates  # a callback may edit
+        known = (self.find(step, its_spec) for _, its_spec in self._programs)
+        twin = next((one.forward for one in known if one is not None), None)
+        shared = ({}, None) if self._in_a_fit else (self._updates, twin)  # a callback may edit
+        options = self._guard, *shared
         with errors.arising_in(errors.TRACE):
             program = interruptible(ChunkProgram, step, live.value, spec, live.mesh, *options)
         if program.step.consts:

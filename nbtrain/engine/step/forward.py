@@ -21,6 +21,9 @@ Function = Callable[[list[Any], Any], tuple[dict[int, Any], Values]]
 class Forward:
     """`function(leaves, given) -> (changed leaves, values)`, for one shape of batch.
 
+    Watching the user's code doubles a trace's time. So one that has a `twin`, a trace of the same
+    code for another shape, takes what that has seen.
+
     Attributes:
         batch: The dtype and the shape of each of the batch's arrays, by name.
         code: What of the user's has run for it.
@@ -28,10 +31,17 @@ class Forward:
     """
 
     def __init__(
-        self, function: Function, leaves: Sequence[Any], given: Any, fixed: Mapping[str, Any]
+        self,
+        function: Function,
+        leaves: Sequence[Any],
+        given: Any,
+        fixed: Mapping[str, Any],
+        twin: "Forward | None",
     ) -> None:
-        self.batch, self.code = shapes_of(given.batch), UserCode()
-        self.linen_layers: dict[str, Any] = {}
+        self.batch = shapes_of(given.batch)
+        self.code: UserCode = twin.code if twin else UserCode()
+        self.linen_layers: dict[str, Any] = twin.linen_layers if twin else {}
+        self._is_watched = twin is None
         others = jax.tree_util.tree_leaves_with_path(given._replace(batch=None))
         self._inputs = [*self.batch, *(jax.tree_util.keystr(path) for path, _ in others)]
         with self.watching(fixed):
@@ -40,7 +50,7 @@ class Forward:
     @contextlib.contextmanager
     def watching(self, fixed: Mapping[str, Any]) -> Iterator[None]:
         note = functools.partial(layers.note_linen_layer, self.linen_layers)
-        with self.code.watching(fixed, note):
+        with self.code.watching(fixed, note) if self._is_watched else contextlib.nullcontext():
             yield
 
     @functools.cached_property

@@ -44,6 +44,7 @@ class Step:
     example_probe: Callable[["Step", ModelGraph, Rows, list[Any], StepInput], Any] | None = None
     # By their inputs' types. Only the copy of a step that one program traces has any.
     forwards: dict[Any, Forward] | None = None
+    twin: Forward | None = None  # an earlier program's, in the same call
     training: ClassVar[bool] = False
     needs_loss: ClassVar[bool] = False
 
@@ -85,7 +86,7 @@ class Step:
         if (key := tuple(map(struct_of, jax.tree.leaves((leaves, given))))) not in known:
             values = functools.partial(self.values, graph)
             fixed = self.function.fixed_arguments(with_batch=not isinstance(given.batch, NoBatch))
-            known[key] = Forward(values, leaves, given, fixed)
+            known[key] = Forward(values, leaves, given, fixed, self.twin)
         return known[key]
 
     def rows(self, count: int, values: Callable[[], Values], mesh: MeshConfig) -> Rows:

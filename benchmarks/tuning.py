@@ -26,13 +26,6 @@ PIECES: dict[str, tuple[str, str, str, str, Any]] = {
         "_is_plain",
         lambda equation: False,
     ),
-    "keys": (
-        "Random bits without a loop on one CPU device",
-        "engine.cpu.keys",
-        "dropout",
-        "_is_one_key",
-        lambda equation: False,
-    ),
     "stacks": (
         "Short stacks on one CPU device",
         "engine.data.staging",

@@ -59,16 +59,11 @@ def loss_fn(model: Any, batch: Any) -> tuple[Any, dict[str, Any]]:
     return loss, {"accuracy": logits.argmax(-1) == batch["label"]}
 
 
-def mlp(inputs: int, hidden: int) -> nnx.Sequential:
+def mlp(inputs: int, hidden: int) -> nnx.Module:
     rngs = nnx.Rngs(0)
     return nnx.Sequential(
         nnx.Linear(inputs, hidden, rngs=rngs), jax.nn.relu, nnx.Linear(hidden, 10, rngs=rngs)
     )
-
-
-def dropout_mlp() -> nnx.Module:
-    first, activation, last = mlp(64, 64).layers
-    return nnx.Sequential(first, activation, nnx.Dropout(0.1, rngs=nnx.Rngs(0)), last)
 
 
 def keras_mlp(inputs: int, hidden: int, keras: Any) -> Any:
@@ -204,7 +199,6 @@ WORKLOADS = {
     "transformer": Workload(Transformer, keras_transformer, tokens, 16, 8, from_generator=True),
     "eight": Workload(*_SMALL, lambda: many_digits(250), 32, epochs=8),
     "digits": Workload(*_SMALL, nbtrain.datasets.digits, 32, epochs=1000),
-    "dropout": Workload(dropout_mlp, None, many_digits, 32, epochs=15),
     "generator": Workload(_SMALL[0], None, many_digits, 32, epochs=30, from_generator=True),
     "grain": Workload(picture_mlp, keras_picture_mlp, pictures, 64, 6, True, from_grain=True),
 }

@@ -37,7 +37,7 @@ def compare(function, *inputs):
 def faster(function, gone, *inputs):
     """The rewritten function, in whose jaxpr `gone` no longer stands."""
     new = rewritten(jax.make_jaxpr(function)(*inputs), MeshConfig(jobs.mesh(1), False))
-    assert gone is None or gone not in str(new)
+    assert gone not in str(new)
     return jax.jit(functools.partial(jax.core.eval_jaxpr, new.jaxpr, new.consts))
 
 
@@ -121,28 +121,3 @@ def test_a_folded_key_has_the_same_bits():
     own = faster(fold, "random_fold_in", cases[0, :2], cases[0, 2])
     for case in cases:
         np.testing.assert_array_equal(own(case[:2], case[2])[0], fold(case[:2], case[2]))
-
-
-def draws(key):
-    keys = jax.random.split(key, (2, 3))
-    words = jax.random.bits(keys[0, 0], (3, 5, 2)), jax.random.bits(keys[0, 1], (7,), np.uint8)
-    halves = jax.random.uniform(keys[1, 0], (9,), jnp.bfloat16).astype(np.float32)
-    mask = jax.random.bernoulli(keys[1, 1], 0.3, (4, 33))
-    return jax.random.key_data(keys), *words, halves, mask, jax.random.uniform(keys[1, 2])
-
-
-@pytest.mark.parametrize(
-    ("function", "kind", "is_partitionable", "gone"),
-    [
-        (draws, "threefry2x32", True, "random_bits"),
-        (draws, "threefry2x32", False, None),
-        (draws, "rbg", True, None),
-        (lambda key: jax.vmap(draws)(jax.random.split(key)), "threefry2x32", True, None),
-    ],
-)
-def test_splits_and_draws_have_the_same_bits(function, kind, is_partitionable, gone):
-    with jax.threefry_partitionable(is_partitionable):
-        keys = [jax.random.key(seed, impl=kind) for seed in (0, 1, 2**31 - 1)]
-        own, wanted = faster(function, gone, keys[0]), jax.jit(function)
-        for key in keys:
-            np.testing.assert_equal(*(list(map(np.asarray, f(key))) for f in (own, wanted)))

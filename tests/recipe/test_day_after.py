@@ -45,6 +45,7 @@ trainer.fit(data, steps=6, save_every=False)
 """
 SHUFFLED = "shuffle=False", "shuffle=True"
 SCHEDULE = "1e-2, w", "optax.linear_schedule(1e-2, 0, 50), w"
+SGD = "adamw(1e-2, weight_decay=0.01)", "sgd(1e-2, 0.9)"  # Adam's b1 may round its first update
 # The edit, the edit that both runs have, the first step that differs, and the words for the cause.
 EDITS = {
     "rate": ("1e-2, w", "3e-2, w", None, 2, "optimizer.learning_rate is 0.01 in"),
@@ -52,7 +53,7 @@ EDITS = {
     "its length": ("0, 50", "0, 10", SCHEDULE, 3, "learning_rate.transition_steps is 50 in"),
     "own schedule": ("0.5**", "0.9**", ("1e-2, w", "lambda n: 0.5**n / 99, w"), 3, "in <lambda>"),
     "decay": ("decay=0.01", "decay=0.5", None, 2, "optimizer.weight_decay is 0.01 in"),
-    "momentum": ("1e-2, w", "1e-2, 0.5, w", None, 3, "optimizer.b1 is 0.9 in"),
+    "momentum": ("2, 0.9)", "2, 0.5)", SGD, 3, "optimizer.decay is 0.9 in"),
     "optimizer": ("adamw", "lion", None, 2, "and lion+"),
     "activation": ("nnx.relu", "nnx.gelu", None, 1, "model.layers.1 is relu in base and gelu in"),
     "width": ("(0), 16", "(0), 24", None, 1, "model.layers.0.out_features is 16 in base and 24"),

@@ -20,9 +20,7 @@ _Forms = dict[str, Callable[[Any], Any]]
 _FORMS: _Forms = {
     _CONVOLUTION: convolutions.faster,
     "select_and_scatter_add": pooling.faster_gradient,
-    "random_fold_in": keys.faster_fold,
-    "random_split": keys.faster_split,
-    "random_bits": keys.faster_draw,
+    "random_fold_in": keys.faster,
     "dot_general": products.faster,
     **dict.fromkeys(pooling.REDUCTIONS, pooling.faster),
 }
@@ -41,8 +39,8 @@ def rewritten(jaxpr: Any, mesh: MeshConfig) -> Any:
     if mesh.platform != "cpu":
         return jaxpr
     forms = dict(_FORMS)
-    if mesh.jax_mesh.size > 1:  # these join or split axes, which could move rows
-        del forms["dot_general"], forms["random_split"], forms["random_bits"]
+    if mesh.jax_mesh.size > 1:  # joining a product's axes could move rows
+        del forms["dot_general"]
     if not _convolves(new := _inside(jaxpr, forms)):
         return new
     del forms[_CONVOLUTION]
@@ -84,5 +82,6 @@ def _equation(eqn: Any, forms: _Forms) -> Any:
 def _is_plain(eqn: Any) -> bool:
     """Whether no array is empty, and all floats are of one type, wide enough for partial sums."""
     avals = [one.aval for one in (*eqn.invars, *eqn.outvars)]
-    is_wide = {one.dtype for one in avals} in ({np.dtype("float32")}, {np.dtype("float64")})
-    return (is_wide or eqn.primitive.name.startswith("random_")) and all(x.size for x in avals)
+    floats = {one.dtype for one in avals} if eqn.primitive.name != "random_fold_in" else None
+    is_wide = floats in (None, {np.dtype("float32")}, {np.dtype("float64")})
+    return is_wide and all(one.size for one in avals)

@@ -53,7 +53,7 @@ EDITS = {
     "its length": ("0, 50", "0, 10", SCHEDULE, 3, "learning_rate.transition_steps is 50 in"),
     "own schedule": ("0.5**", "0.9**", ("1e-2, w", "lambda n: 0.5**n / 99, w"), 3, "in <lambda>"),
     "decay": ("decay=0.01", "decay=0.5", None, 2, "optimizer.weight_decay is 0.01 in"),
-    "momentum": ("2, 0.9)", "2, 0.5)", SGD, 3, "optimizer.decay is 0.9 in"),
+    "momentum": ("2, 0.9)", "2, 0.5)", SGD, 3, "optimizer.momentum is 0.9 in"),
     "optimizer": ("adamw", "lion", None, 2, "and lion+"),
     "activation": ("nnx.relu", "nnx.gelu", None, 1, "model.layers.1 is relu in base and gelu in"),
     "width": ("(0), 16", "(0), 24", None, 1, "model.layers.0.out_features is 16 in base and 24"),

@@ -108,7 +108,8 @@ def test_an_equinox_module():
 @pytest.mark.parametrize(
     ("tx", "expected"),
     [
-        (optax.sgd(0.1, 0.9), {"": "trace", "learning_rate": 0.1, "decay": 0.9}),
+        (optax.sgd(0.1, 0.9), {"": "momentum", "learning_rate": 0.1, "momentum": 0.9}),
+        (optax.rmsprop(0.1, 0.8, momentum=0.5), {"decay": 0.8, "momentum": 0.5}),
         (optax.adafactor(0.1), {"learning_rate": 0.1}),
         (
             optax.inject_hyperparams(optax.adam)(0.1),

@@ -44,6 +44,8 @@ def _parts(tx: Any, code: UserCode, depth: int) -> Iterator[_Part]:
         yield from (part for link in links for part in _parts(link, code, depth + 1))
         return
     name, variables = internals.name_of_part(tx), internals.variables_of_part(tx)
+    if name == "trace" and "decay" in variables:  # `momentum=`, which is no weight decay
+        name, variables["momentum"] = "momentum", variables.pop("decay")
     if code.add(internals.unwrapped(tx).update):
         variables = {key: value for key, value in variables.items() if is_optimizer(value)}
     helpers = [k for k, x in variables.items() if callable(x) and function_name(x) == name]
